@@ -1,0 +1,84 @@
+"""Every error that a run can end in."""
+
+from .models import NO_USAGE, LLMUsage
+
+
+class AgentError(Exception):
+    """The base of the library's errors. One that ends a run carries that run's `run_id`, `usage` and `cost`."""
+
+    run_id: str | None = None
+    usage: LLMUsage = NO_USAGE
+    cost: float | None = None
+
+
+class LLMError(AgentError):
+    """The model could not be reached, refused the request, or sent something that is no reply."""
+
+    def __init__(
+        self, message: str = "", *, status: int | None = None, retryable: bool = False, retry_after: float | None = None
+    ) -> None:
+        super().__init__(message)
+        self.status = status
+        self.retryable = retryable
+        self.retry_after = retry_after
+
+
+class ContextOverflowError(LLMError):
+    """The request does not fit the model's window."""
+
+    # What the server said of its window and of the request, in tokens, if it did.
+    _window: int | None = None
+    _tokens: int | None = None
+
+
+class MCPError(AgentError):
+    """A tool server could not be reached, or answered with an error."""
+
+
+class LimitError(AgentError):
+    """A run or its input passed a limit."""
+
+
+class OutputError(AgentError):
+    """The model gave no valid `output_type`. `raw` is its last attempt."""
+
+    def __init__(self, message: str = "", *, raw: str = "") -> None:
+        super().__init__(message)
+        self.raw = raw
+
+
+class AbortedError(AgentError):
+    """The run was aborted."""
+
+
+class ApprovalPendingError(AgentError):
+    """Tool calls wait for a decision, so the conversation takes no new message."""
+
+
+class ConflictError(AgentError, ValueError):
+    """The call does not fit the conversation as it now is: a reused `request_id`, a stale decision."""
+
+
+class AgentBusyError(AgentError):
+    """A queue stayed full, a conversation stayed held, or the call could only deadlock."""
+
+
+class AgentStoppedError(AgentError):
+    """The agent was stopped, or lost its hold on a stored conversation."""
+
+
+class AgentTimeoutError(AgentError, TimeoutError):
+    """A wait or a run passed its `timeout`."""
+
+
+class RunStoppedError(AbortedError, AgentStoppedError):
+    """The run was aborted because its agent was stopped; callers may catch it as either."""
+
+
+def describe(error: BaseException) -> str:
+    """An exception's type and message, even if its `__str__` is broken."""
+    try:
+        text = str(error)
+    except Exception:
+        text = ""
+    return f"{type(error).__name__}: {text}" if text else type(error).__name__

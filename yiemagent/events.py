@@ -1,0 +1,141 @@
+"""What an `event_sink` and `stream_agent` see of a run."""
+
+import re
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import cache
+from typing import Any, TypeAlias
+
+from attrs import asdict, field, fields, frozen
+
+from .errors import AgentError
+from .jsonable import to_jsonable_or_repr
+from .models import NO_USAGE, LLMUsage
+from .results import AgentToolResult, Response
+
+Scope: TypeAlias = Callable[[], AbstractContextManager[Any]]
+
+
+@frozen
+class Event:
+    """The base of all events. Subclass it, with `@attrs.frozen`, to `run.emit` events of your own."""
+
+    run_id: str = field(default="", kw_only=True)
+    session_id: str | None = field(default=None, kw_only=True)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The fields, ready for `json.dumps`, and a `type`: "tool_exec_start" for a `ToolExecStartEvent`."""
+        kind, names = _shape(self.__class__)
+        return {"type": kind} | {name: _plain(getattr(self, name)) for name in names}
+
+
+@cache
+def _shape(cls: Any) -> tuple[str, tuple[str, ...]]:
+    kind = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", cls.__name__.removesuffix("Event")).lower()
+    return kind, tuple(each.name for each in fields(cls) if not each.name.startswith("_"))
+
+
+def _plain(value: Any) -> Any:
+    if value is None or isinstance(value, str | int):
+        return value
+    if isinstance(value, BaseException):
+        return {"type": type(value).__name__, "message": str(value)}
+    if isinstance(value, AgentToolResult):
+        return {name: _plain(part) for name, part in asdict(value, recurse=False).items()}
+    if isinstance(value, Response):
+        facts = {name: getattr(value, name) for name in ("text", "stop_reason", "usage", "cost", "replayed", "output")}
+        pending = [
+            {"id": each.id, "tool_call_id": call.id, "tool_name": call.name, "arguments": call.arguments}
+            for each in value.pending
+            for call in [each.tool_call]
+        ]
+        return {name: _plain(part) for name, part in (value | facts | {"pending": pending}).items()}
+    return to_jsonable_or_repr(value)
+
+
+@frozen
+class RunStartEvent(Event):
+    pass
+
+
+@frozen
+class RunEndEvent(Event):
+    """The last event of a run. It has a `response` or an `error`."""
+
+    response: Response | None = None
+    error: AgentError | None = None
+
+
+@frozen
+class TurnStartEvent(Event):
+    """The model is about to be asked. `turn` counts from 1, and `message_count` is the history's length."""
+
+    turn: int = 1
+    message_count: int = 0
+    model: str = ""
+    # A tracer adds a scope here, which is then entered around the work that this event announces.
+    _scopes: list[Scope] = field(factory=list, init=False, repr=False, eq=False)
+
+
+@frozen
+class TurnEndEvent(Event):
+    """The model has replied, and its calls have not yet run. `stop_reason` is "error" if it did not."""
+
+    turn: int = 1
+    model: str = ""
+    usage: LLMUsage = NO_USAGE
+    cost: float | None = None
+    stop_reason: str = "end_turn"
+
+
+@frozen
+class TextDeltaEvent(Event):
+    text: str
+
+
+@frozen
+class ReasoningDeltaEvent(Event):
+    text: str
+
+
+@frozen
+class ToolExecStartEvent(Event):
+    tool_call_id: str
+    tool_name: str
+    arguments: dict[str, Any]
+    _scopes: list[Scope] = field(factory=list, init=False, repr=False, eq=False)  # as on TurnStartEvent
+
+
+@frozen
+class ToolExecUpdateEvent(Event):
+    tool_call_id: str
+    tool_name: str
+    partial_result: Any
+
+
+@frozen
+class ToolExecEndEvent(Event):
+    tool_call_id: str
+    tool_name: str
+    result: AgentToolResult
+    is_error: bool
+
+
+@frozen
+class RetryEvent(Event):
+    """Attempt number `attempt` failed with `error`. The next follows in `delay` seconds."""
+
+    attempt: int
+    delay: float
+    error: AgentError
+
+
+@frozen
+class ErrorEvent(Event):
+    """Something failed: the run, if `RunEndEvent` follows with the same error, or else a tool server."""
+
+    error: AgentError
+
+    @property
+    def message(self) -> str:
+        return str(self.error)

@@ -1,0 +1,114 @@
+"""Plain JSON from application values, and JSON fields that their readers cannot alter."""
+
+import base64
+import json
+from collections.abc import Callable, Mapping, Set
+from datetime import date, time, timedelta
+from decimal import Decimal
+from pathlib import PurePath
+from typing import Any, TypeVar
+from uuid import UUID
+
+import cattrs
+
+C = TypeVar("C", bound=type)
+
+# Private, so that an application's hooks on cattrs' global converter change nothing here.
+_converter = cattrs.BaseConverter()
+for _kind in (date, time):
+    _converter.register_unstructure_hook(_kind, lambda value: value.isoformat())
+for _other in (Decimal, UUID, PurePath, timedelta):
+    _converter.register_unstructure_hook(_other, str)
+_converter.register_unstructure_hook(bytes, lambda value: base64.b64encode(value).decode())
+
+
+def _simplify(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, Set):
+        return sorted(value, key=repr)
+    if hasattr(value, "model_dump"):
+        return value.model_dump()
+    simpler = _converter.unstructure(value)
+    if type(simpler) is type(value):
+        raise TypeError(f"a value of type {type(value).__name__} cannot be turned into JSON")
+    return simpler
+
+
+_encode = json.JSONEncoder(ensure_ascii=False, default=_simplify).encode
+
+
+def to_json(value: Any) -> str:
+    """JSON text for anything that cattrs can take apart. Raises `TypeError` or `ValueError` for the rest."""
+    try:
+        return _encode(value)
+    except TypeError:
+        return _encode(_converter.unstructure(value))  # keys such as dates never reach `default`
+
+
+def to_jsonable(value: Any) -> Any:
+    """A copy made of dicts, lists and scalars alone."""
+    return json.loads(to_json(value))
+
+
+def to_jsonable_or_repr(value: Any) -> Any:
+    """For side information, whose form must not fail the work that it describes."""
+    try:
+        return to_jsonable(value)
+    except (TypeError, ValueError, RecursionError):
+        return f"<{type(value).__name__}>"
+
+
+class Sealed:
+    """A JSON value held as text, in a field that `sealable` names."""
+
+    __slots__ = ("text",)
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+
+
+class _SealableSlot:
+    def __init__(self, slot: Any) -> None:
+        self.slot = slot
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        if instance is None:
+            return self
+        value = self.slot.__get__(instance)
+        if type(value) is not Sealed:
+            return value
+        return {} if value is _EMPTY else json.loads(value.text)
+
+    def __set__(self, instance: object, value: Any) -> None:
+        self.slot.__set__(instance, value)
+
+
+_EMPTY = Sealed("{}")
+
+
+def sealable(*names: str) -> Callable[[C], C]:
+    """Let these fields of a slotted class be sealed. Each read of a sealed field gives a fresh copy.
+
+    This is how callbacks share the history, with no copy of it for each turn, and still cannot alter it.
+    """
+
+    def decorate(cls: C) -> C:
+        for name in names:
+            setattr(cls, name, _SealableSlot(getattr(cls, name)))
+        return cls
+
+    return decorate
+
+
+def seal(instance: object, name: str) -> str:
+    """Seal a field in place, unless it is sealed already, and return its JSON text."""
+    slot = getattr(type(instance), name).slot
+    value = slot.__get__(instance)
+    if type(value) is not Sealed:
+        if value is None:
+            return "null"
+        value = _EMPTY if type(value) is dict and not value else Sealed(to_json(value))
+        slot.__set__(instance, value)
+    text: str = value.text
+    return text

@@ -1,0 +1,207 @@
+"""Messages and their content."""
+
+import base64
+import os
+from collections.abc import Iterable
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any, Literal, Self, TypeAlias, TypeVar
+
+from attrs import Attribute, evolve, field, frozen
+from attrs.validators import instance_of
+
+from .jsonable import seal, sealable
+from .models import NO_USAGE, LLMUsage
+
+_IMAGE_SIGNATURES = {b"\x89PNG": "image/png", b"\xff\xd8\xff": "image/jpeg", b"GIF8": "image/gif"}
+
+
+def _fixed(instance: object, attribute: "Attribute[Any]", value: object) -> None:
+    # Tags are real fields, not class attributes, so that any cattrs converter can tell the classes apart.
+    if value != attribute.default:
+        raise TypeError(f"the {attribute.name} of a {type(instance).__name__} is always {attribute.default!r}")
+
+
+@frozen
+class TextContent:
+    text: str = field(validator=instance_of(str))
+    type: Literal["text"] = field(default="text", kw_only=True, repr=False, validator=_fixed)
+
+
+@frozen
+class ReasoningContent:
+    """What a model thought before it answered. It is no part of a message's `text`."""
+
+    text: str = field(validator=instance_of(str))
+    type: Literal["reasoning"] = field(default="reasoning", kw_only=True, repr=False, validator=_fixed)
+
+
+@frozen
+class ImageContent:
+    """An image: base64 `data` with its `mime_type`, or a `url` that the model's server fetches."""
+
+    data: str | None = field(default=None, repr=lambda data: f"<{len(data or '')} characters>")
+    mime_type: str | None = None
+    url: str | None = None
+    type: Literal["image"] = field(default="image", kw_only=True, repr=False, validator=_fixed)
+
+    def __attrs_post_init__(self) -> None:
+        given = [part for part in (self.data, self.mime_type, self.url) if part is not None]
+        if not all(isinstance(part, str) for part in given):
+            raise TypeError("an image's data (base64), mime_type and url are strings; see ImageContent.from_file")
+        if bool(self.url) == bool(self.data) or (self.data and not self.mime_type):
+            raise ValueError("an image needs either data and mime_type, or a url")
+
+    @classmethod
+    def from_file(cls, path: str | os.PathLike[str]) -> Self:
+        """Read a PNG, JPEG, GIF or WebP file. Its first bytes give the type, as names are often wrong."""
+        raw = Path(path).read_bytes()
+        kind = next((kind for start, kind in _IMAGE_SIGNATURES.items() if raw.startswith(start)), None)
+        if raw[:4] == b"RIFF" and raw[8:12] == b"WEBP":
+            kind = "image/webp"
+        if kind is None:
+            raise ValueError(f"{os.fspath(path)} is not a PNG, JPEG, GIF or WebP image; convert it to one of those")
+        return cls(base64.b64encode(raw).decode(), kind)
+
+
+Content: TypeAlias = TextContent | ReasoningContent | ImageContent
+
+
+def to_content(content: str | Content | Iterable[str | Content]) -> tuple[Content, ...]:
+    if isinstance(content, str):
+        return (TextContent(content),)
+    parts = content if isinstance(content, Iterable) and not isinstance(content, dict | bytes) else (content,)
+    blocks = []
+    for part in parts:
+        if not isinstance(part, str | Content):
+            raise TypeError(f"content is text, TextContent or ImageContent, not {type(part).__name__}")
+        blocks.append(TextContent(part) if isinstance(part, str) else part)
+    return tuple(blocks)
+
+
+def text_of(content: Iterable[Content]) -> str:
+    return "\n".join([block.text for block in content if isinstance(block, TextContent)])
+
+
+def _now() -> datetime:
+    return datetime.now(UTC)
+
+
+def _utc(moment: datetime) -> datetime:
+    if not isinstance(moment, datetime):
+        raise TypeError(f"timestamp must be a datetime, not {type(moment).__name__}")
+    return moment.astimezone(UTC)
+
+
+@sealable("arguments", "opaque")
+@frozen
+class AgentToolCall:
+    """A call that a model asked for."""
+
+    id: str = field(validator=instance_of(str))
+    name: str = field(validator=instance_of(str))
+    arguments: dict[str, Any] = field(factory=dict)
+    type: Literal["function"] = field(default="function", kw_only=True, repr=False, validator=_fixed)
+    # Why the arguments could not be read. Such a call has empty `arguments` and never runs.
+    error: str | None = field(default=None, kw_only=True)
+    opaque: dict[str, Any] = field(factory=dict, kw_only=True, repr=False)
+
+
+def _calls(calls: Iterable[AgentToolCall]) -> tuple[AgentToolCall, ...]:
+    calls = tuple(calls)
+    if not all(isinstance(call, AgentToolCall) for call in calls):
+        raise TypeError("tool_calls must be AgentToolCall objects")
+    return calls
+
+
+def _names(names: Iterable[str]) -> tuple[str, ...]:
+    return tuple(names)
+
+
+class _HasText:
+    __slots__ = ()
+    content: tuple[Content, ...]
+
+    @property
+    def text(self) -> str:
+        """The text blocks, each on a line of its own."""
+        return text_of(self.content)
+
+
+@sealable("metadata")
+@frozen
+class UserMessage(_HasText):
+    content: tuple[Content, ...] = field(converter=to_content)
+    timestamp: datetime = field(factory=_now, converter=_utc)
+    metadata: dict[str, Any] = field(factory=dict, kw_only=True)
+    role: Literal["user"] = field(default="user", kw_only=True, repr=False, validator=_fixed)
+
+
+@sealable("metadata", "opaque")
+@frozen
+class AssistantMessage(_HasText):
+    content: tuple[Content, ...] = field(default=(), converter=to_content)
+    api: str = ""
+    provider: str = ""
+    model: str = ""
+    usage: LLMUsage = NO_USAGE
+    stop_reason: str = "end_turn"
+    error_message: str | None = None
+    timestamp: datetime = field(factory=_now, converter=_utc)
+    metadata: dict[str, Any] = field(factory=dict, kw_only=True)
+    # `opaque`, here and on the calls, holds what the provider wants back. It goes only to the model named by `origin`.
+    origin: str = field(default="", kw_only=True, repr=False)
+    opaque: dict[str, Any] = field(factory=dict, kw_only=True, repr=False)
+    role: Literal["assistant"] = field(default="assistant", kw_only=True, repr=False, validator=_fixed)
+
+
+@frozen
+class AssistantMessageToolCall(AssistantMessage):
+    stop_reason: str = "tool_calls"
+    # Repeated, because attrs moves a redefined field to the end and the positions must stay the parent's.
+    error_message: str | None = None
+    timestamp: datetime = field(factory=_now, converter=_utc)
+    tool_calls: tuple[AgentToolCall, ...] = field(default=(), converter=_calls)
+
+
+@sealable("details", "metadata")
+@frozen
+class ToolResultMessage(_HasText):
+    tool_call_id: str = field(validator=instance_of(str))
+    tool_name: str = field(validator=instance_of(str))
+    content: tuple[Content, ...] = field(default=(), converter=to_content)
+    details: Any = None
+    usage: LLMUsage | None = None
+    added_tool_names: tuple[str, ...] = field(default=(), converter=_names)
+    is_error: bool = False
+    timestamp: datetime = field(factory=_now, converter=_utc)
+    metadata: dict[str, Any] = field(factory=dict, kw_only=True)
+    role: Literal["tool"] = field(default="tool", kw_only=True, repr=False, validator=_fixed)
+
+
+Message: TypeAlias = UserMessage | AssistantMessage | ToolResultMessage
+M = TypeVar("M", bound=Message)
+
+
+def calls_of(message: Message) -> tuple[AgentToolCall, ...]:
+    return message.tool_calls if isinstance(message, AssistantMessageToolCall) else ()
+
+
+def sealed(message: M) -> M:
+    """Seal, in place, a message that the library made: no reader can alter it from here on."""
+    seal(message, "metadata")
+    if isinstance(message, ToolResultMessage):
+        seal(message, "details")
+    elif isinstance(message, AssistantMessage):
+        seal(message, "opaque")
+        for call in calls_of(message):
+            seal(call, "arguments")
+            seal(call, "opaque")
+    return message
+
+
+def sealed_copy(message: M) -> M:
+    """A sealed copy of a message that the application made, which keeps its own."""
+    changes: Any = {"tool_calls": map(evolve, calls)} if (calls := calls_of(message)) else {}
+    copy: Any = message
+    return sealed(evolve(copy, **changes))  # type: ignore[no-any-return]

@@ -1,0 +1,108 @@
+"""A model: what it is, what it is offered, and what it costs."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, Self, TypeVar
+
+from attrs import field, frozen
+from attrs.validators import ge, gt, instance_of, optional
+
+from .jsonable import seal, sealable
+
+T = TypeVar("T")
+
+
+@frozen
+class LLMUsage:
+    """Token counts. `input_tokens` includes those read from and written to the cache."""
+
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cache_read_tokens: int = 0
+    cache_write_tokens: int = 0
+
+    def __add__(self, other: "LLMUsage") -> "LLMUsage":
+        return LLMUsage(
+            self.input_tokens + other.input_tokens,
+            self.output_tokens + other.output_tokens,
+            self.cache_read_tokens + other.cache_read_tokens,
+            self.cache_write_tokens + other.cache_write_tokens,
+        )
+
+
+NO_USAGE = LLMUsage()
+
+
+@frozen
+class ModelCost:
+    """Prices for a million tokens. A cache price that is not given is the input price."""
+
+    input: float = field(default=0.0, validator=ge(0))
+    output: float = field(default=0.0, validator=ge(0))
+    cache_read: float | None = field(default=None, validator=optional(ge(0)))
+    cache_write: float | None = field(default=None, validator=optional(ge(0)))
+
+
+def _modalities(names: Iterable[str]) -> tuple[str, ...]:
+    return (names,) if isinstance(names, str) else tuple(names)
+
+
+@frozen
+class LLMModel:
+    """Facts about a model. Its prices give `cost`, and requests are fitted to its `context_window`."""
+
+    id: str = field(validator=instance_of(str))
+    name: str = ""
+    provider: str = ""
+    base_url: str | None = field(default=None, repr=False)  # may hold a password
+    reasoning: bool = False
+    input: tuple[str, ...] = field(default=("text", "image"), converter=_modalities)
+    cost: ModelCost | None = field(default=None, validator=optional(instance_of(ModelCost)))
+    context_window: int | None = field(default=None, validator=optional(gt(0)))
+    max_tokens: int | None = field(default=None, validator=optional(gt(0)))
+
+
+def as_model(model: LLMModel | str) -> LLMModel:
+    if isinstance(model, LLMModel):
+        return model
+    if not isinstance(model, str) or not model.strip():
+        raise TypeError(f"model must be a model's name or an LLMModel, not {model!r}")
+    return LLMModel(model.strip())
+
+
+def cost_of(usage: LLMUsage, model: LLMModel | None) -> float | None:
+    """What `usage` cost, or None when the prices are not known."""
+    if model is None or (price := model.cost) is None:
+        return None
+    fresh = max(usage.input_tokens - usage.cache_read_tokens - usage.cache_write_tokens, 0)
+    return (
+        fresh * price.input
+        + usage.output_tokens * price.output
+        + usage.cache_read_tokens * (price.input if price.cache_read is None else price.cache_read)
+        + usage.cache_write_tokens * (price.input if price.cache_write is None else price.cache_write)
+    ) / 1e6
+
+
+def add_costs(first: float | None, second: float | None) -> float | None:
+    return first if second is None else (first or 0.0) + second
+
+
+@sealable("input_schema")
+@frozen(eq=False)
+class ToolSpec:
+    """The part of a tool that a model sees."""
+
+    name: str
+    description: str
+    input_schema: dict[str, Any]
+    _derived: dict[object, Any] = field(factory=dict, init=False, repr=False)
+
+    def __attrs_post_init__(self) -> None:
+        seal(self, "input_schema")
+
+    def _once(self, derive: Callable[[Self], T]) -> T:
+        """`derive(self)`, worked out once for this tool: its validator, its bytes on the wire, its words."""
+        try:
+            value: T = self._derived[derive]
+        except KeyError:
+            value = self._derived[derive] = derive(self)
+        return value

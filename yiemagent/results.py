@@ -1,0 +1,89 @@
+"""What a tool returns, and what a run returns."""
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
+
+from attrs import field, frozen
+from attrs.validators import instance_of, optional
+
+from .jsonable import to_json
+from .messages import AgentToolCall, Content, Message, TextContent, text_of, to_content
+from .models import NO_USAGE, LLMUsage
+
+if TYPE_CHECKING:
+    import typing_extensions
+
+    Output = typing_extensions.TypeVar("Output", default=Any)
+else:
+    Output = TypeVar("Output")
+
+
+def _result_content(value: object) -> tuple[Content, ...]:
+    if value is None:
+        return ()
+    if isinstance(value, str | Content):
+        return to_content(value)
+    if isinstance(value, list | tuple) and any(isinstance(part, Content) for part in value):
+        return tuple(block for part in value for block in _result_content(part))
+    if type(value) is tuple and not value:  # a result's own empty content, as `attrs.evolve` passes it back
+        return ()
+    return (TextContent(to_json(value)),)
+
+
+@frozen
+class AgentToolResult:
+    """`content` is for the model: text, content blocks, or a value to send as JSON. `details` is the application's."""
+
+    content: tuple[Content, ...] = field(default=(), converter=_result_content)
+    details: Any = None
+    usage: LLMUsage | None = field(default=None, validator=optional(instance_of(LLMUsage)))
+    terminate: bool = False
+    is_error: bool | None = None
+
+    @property
+    def text(self) -> str:
+        return text_of(self.content)
+
+
+@frozen
+class ToolListing(AgentToolResult):
+    """The result of `listTools`, which also names the tools that it brought in."""
+
+    added_tool_names: tuple[str, ...] = field(default=(), kw_only=True)
+
+
+@frozen
+class PendingCall:
+    """A tool call that waits for a decision. `id` is the key for `resume_agent`, and is never used again."""
+
+    id: str
+    session_id: str | None
+    tool_call: AgentToolCall
+
+
+class Response(dict[str, Any], Generic[Output]):
+    """A run's answer: an assistant message as a plain dict, with the facts of the run as attributes."""
+
+    def __init__(
+        self,
+        text: str,
+        *,
+        stop_reason: str = "end_turn",
+        usage: LLMUsage = NO_USAGE,
+        cost: float | None = None,
+        messages: Iterable[Message] = (),
+        run_id: str = "",
+        pending: Iterable[PendingCall] = (),
+        replayed: bool = False,
+        output: Any = None,
+    ) -> None:
+        super().__init__(role="assistant", content=[{"type": "text", "text": text}])
+        self.text = text
+        self.stop_reason = stop_reason
+        self.usage = usage
+        self.cost = cost
+        self.messages = tuple(messages)
+        self.run_id = run_id
+        self.pending = tuple(pending)
+        self.replayed = replayed
+        self.output: Output = output

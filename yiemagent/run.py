@@ -1,0 +1,155 @@
+"""What user code sees of a run: its context and its abort signal."""
+
+import inspect
+import logging
+import math
+import threading
+from collections.abc import Callable, Mapping
+from contextvars import ContextVar
+from types import FunctionType
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
+
+from attrs import evolve, field, frozen
+
+from .errors import AbortedError, AgentError
+from .events import Event, ToolExecUpdateEvent
+
+if TYPE_CHECKING:
+    import typing_extensions
+
+    Deps = typing_extensions.TypeVar("Deps", default=Any)
+else:
+    Deps = TypeVar("Deps")
+T = TypeVar("T")
+
+log = logging.getLogger("yiemagent")
+
+# W3C trace headers of the span in which a tool runs. A tracer sets them, and MCP passes them on in `_meta`.
+TRACE_HEADERS: ContextVar[Mapping[str, str] | None] = ContextVar("yiemagent_trace_headers", default=None)
+
+
+class AbortSignal:
+    """Set when the work should end: on abort, on stop, and when time runs out."""
+
+    __slots__ = ("_event", "_lock", "_reason", "_wakers")
+
+    def __init__(self) -> None:
+        self._event = threading.Event()
+        self._lock = threading.RLock()
+        self._reason: AgentError | None = None
+        self._wakers: list[Callable[[], object]] = []
+
+    @property
+    def aborted(self) -> bool:
+        return self._reason is not None
+
+    def wait(self, timeout: float | None = None) -> bool:
+        """Sleep for `timeout` seconds or until aborted. True if aborted."""
+        return self._event.wait(timeout)
+
+    def abort(self, reason: AgentError | None = None) -> None:
+        """Set the signal. The first `reason` is the error that the work ends in."""
+        with self._lock:
+            if self._reason is not None:
+                return
+            self._reason = reason or AbortedError("The run was aborted.")
+            self._event.set()
+            for wake in tuple(self._wakers):
+                try:
+                    wake()
+                except Exception:
+                    log.exception("Could not wake a wait on abort")
+
+
+def raise_if_aborted(signal: AbortSignal) -> None:
+    if signal._reason is not None:
+        raise signal._reason
+
+
+class on_abort:
+    """Within this block an abort calls `wake`, once, and at once if it came before. After the block it never does.
+
+    `wake` runs on the aborting thread, under the signal's lock: it must be quick, and run no user code.
+    """
+
+    __slots__ = ("_signal", "_wake")
+
+    def __init__(self, signal: AbortSignal, wake: Callable[[], object]) -> None:
+        self._signal = signal
+        self._wake = wake
+
+    def __enter__(self) -> None:
+        with self._signal._lock:
+            if self._signal.aborted:
+                self._wake()
+            self._signal._wakers.append(self._wake)
+
+    def __exit__(self, *exc_info: object) -> None:
+        with self._signal._lock:
+            self._signal._wakers.remove(self._wake)
+
+
+@frozen(kw_only=True, eq=False)
+class RunContext(Generic[Deps]):
+    """Given to any callback that declares a parameter named `run`. `RunContext(deps=...)` builds one for a test."""
+
+    deps: Deps = field(default=None, repr=False)
+    signal: AbortSignal = field(factory=AbortSignal, repr=False)
+    run_id: str = ""
+    session_id: str | None = None
+    tool_call_id: str | None = None
+    tool_name: str | None = None
+    _event_sink: Callable[[Event], object] | None = field(default=None, repr=False)
+    # The run's record, for the library's own context steps.
+    _ledger: Any = field(default=None, repr=False, alias="_ledger")
+
+    def emit(self, event: Event) -> None:
+        """Send an event to the agent's sink and stream, marked with this run's ids."""
+        if not isinstance(event, Event):
+            raise TypeError(f"emit takes an Event, not {type(event).__name__}; a tool can call run.progress(value)")
+        if self._event_sink is not None:
+            self._event_sink(evolve(event, run_id=self.run_id, session_id=self.session_id))
+
+    def progress(self, partial: Any) -> None:
+        """From a tool: report a partial result, as a `ToolExecUpdateEvent`. The model does not see it."""
+        self.emit(ToolExecUpdateEvent(self.tool_call_id or "", self.tool_name or "", partial))
+
+
+def refuse_async(callback: object, what: str) -> None:
+    for candidate in (callback, type(callback).__call__):
+        if inspect.iscoroutinefunction(candidate) or inspect.isasyncgenfunction(candidate):
+            raise TypeError(f"{what} is an async def, and yiemagent calls blocking code; write it with a plain def")
+
+
+def with_run(callback: Callable[..., T], what: str, arguments: int = 1) -> Callable[..., T]:
+    """Adapt a user's callback, so that it can always be called as `callback(*arguments, run=run)`."""
+    if not callable(callback):
+        raise TypeError(f"{what} must be callable, not {type(callback).__name__}")
+    refuse_async(callback, what)
+    if _declares_run(callback, arguments):
+        return callback
+    return lambda *given, run: callback(*given)
+
+
+def _declares_run(callback: Callable[..., Any], arguments: int) -> bool:
+    if type(callback) is FunctionType and not callback.__dict__:  # `inspect` costs more than building an agent
+        code = callback.__code__
+        return "run" in code.co_varnames[min(arguments, code.co_argcount) : code.co_argcount + code.co_kwonlyargcount]
+    try:
+        parameters = inspect.signature(callback).parameters
+    except (TypeError, ValueError):  # some builtins have no signature
+        return False
+    if "run" not in parameters:
+        return False
+    return parameters["run"].kind is inspect.Parameter.KEYWORD_ONLY or list(parameters).index("run") >= arguments
+
+
+def check_timeout(timeout: float | None, what: str = "timeout") -> float | None:
+    """Seconds as any wait accepts them; None, like infinity, means no limit."""
+    if timeout is None:
+        return None
+    if isinstance(timeout, bool) or not isinstance(timeout, int | float):
+        raise TypeError(f"{what} must be a number of seconds or None, not {timeout!r}")
+    if math.isnan(timeout) or timeout < 0:
+        raise ValueError(f"{what} must be zero or more seconds, not {timeout!r}")
+    return None if timeout >= threading.TIMEOUT_MAX / 2 else timeout

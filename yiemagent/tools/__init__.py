@@ -1,0 +1,1 @@
+"""Tools: their definition, their schemas and the three phases of a call."""

@@ -1,0 +1,1 @@
+"""What goes to a model and what comes back. Nothing here does I/O."""
