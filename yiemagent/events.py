@@ -25,7 +25,8 @@ class Event:
 
     def to_dict(self) -> dict[str, Any]:
         """The fields, ready for `json.dumps`, and a `type`: "tool_exec_start" for a `ToolExecStartEvent`."""
-        kind, names = _shape(self.__class__)
+        cls: type = type(self)
+        kind, names = _shape(cls)
         return {"type": kind} | {name: _plain(getattr(self, name)) for name in names}
 
 
