@@ -1,0 +1,287 @@
+"""Listing and calling a server's tools, over any transport."""
+
+import json
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from functools import cached_property
+from typing import Any, Self, TypeAlias
+from weakref import WeakValueDictionary
+
+from attrs import evolve
+
+from ..errors import MCPError, describe
+from ..events import Event, ToolExecUpdateEvent
+from ..fork import PerProcess
+from ..jsonable import to_jsonable
+from ..limits import MAX_TOOL_PAGES
+from ..results import AgentToolResult
+from ..run import TRACE_HEADERS, RunContext, log, raise_if_aborted, with_run
+from ..tools.definition import AgentTool, wire_name
+from . import protocol
+from .catalog import DEFAULT_LIFETIME, Catalog, Listing
+from .protocol import Json, call_error, cut, object_at
+from .waiting import deadline_after, time_left
+
+Transport: TypeAlias = Callable[..., Mapping[str, Any]]
+
+_MAX_INPUT_ROUNDS = 10
+
+
+class BuiltInTransport:
+    """The base of the library's transports. Agents that are given the same one share its list of tools."""
+
+    timeout: float | None = None
+    # Whether it settles the protocol's version with the server. If not, the client adds `_meta` and `sessionId`.
+    _negotiates = False
+
+    def _view(self, run: RunContext) -> tuple[Hashable, object, Transport | None]:
+        """Who the server takes this run for, and a value that changes when that caller's tools may have. No I/O.
+
+        Where callers differ, the third part is a transport that stays this caller for a whole listing.
+        """
+        return None, None, None
+
+    @cached_property
+    def _client(self) -> "MCPClient":
+        return MCPClient(self)  # type: ignore[arg-type]
+
+    def close(self) -> None:
+        pass
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+
+class MCPClient:
+    """The tools of one MCP server. Any number of threads and agents can share a client.
+
+    `transport(method, params)` returns the JSON-RPC reply as a dict, and is called on the caller's thread.
+    `prefix` goes before each tool's name. `include` names the only tools to use, as the server spells them.
+    """
+
+    def __init__(
+        self, transport: Transport, *, prefix: str | None = None, include: Iterable[str] | None = None
+    ) -> None:
+        if not callable(transport):
+            raise TypeError(
+                "an MCP transport is StdioTransport([command, ...]), HttpTransport(url), NatsTransport(...) "
+                f"or a function of (method, params), not {type(transport).__name__}"
+            )
+        if not isinstance(prefix, str | None):
+            raise TypeError(f"prefix must be a string, not {type(prefix).__name__}")
+        self._transport = transport
+        self._send = with_run(transport, "an MCP transport", arguments=2)
+        self._built_in = transport if isinstance(transport, BuiltInTransport) else _PLAIN
+        self._prefix = f"{prefix}_" if prefix and prefix[-1].isalnum() else prefix or ""
+        self._include = None if include is None else _names(include)
+        self._catalog = PerProcess(Catalog)
+        # Equal definitions give the same object, for every user and every listing, with all that is cached on it.
+        self._tools: WeakValueDictionary[tuple[str, str], AgentTool] = WeakValueDictionary()
+
+    def list_tools(self, *, refresh: bool = False, run: RunContext | None = None) -> list[AgentTool]:
+        """The server's tools, under names that providers accept. The list is cached; `refresh` asks again."""
+        listing, error = self._listing(run or RunContext(), refresh=refresh)
+        if error:
+            raise MCPError(*error.args) from error.__cause__  # several threads may share this failure
+        return list(listing.tools)
+
+    def call_tool(
+        self,
+        name: str,
+        arguments: Mapping[str, Any] | None = None,
+        *,
+        on_progress: Callable[[Any], object] | None = None,
+        run: RunContext | None = None,
+    ) -> AgentToolResult:
+        """Call a tool by the server's name for it, or by the one that `list_tools` gave it.
+
+        The result's `details` are the `structuredContent`. A failure of the tool sets `is_error`; any other raises
+        `MCPError`. `on_progress` is called on this thread, and if it raises, that is logged.
+        """
+        if not isinstance(name, str):
+            raise TypeError(f"call_tool takes a tool's name, not {type(name).__name__}")
+        if not isinstance(arguments, Mapping | None):
+            raise TypeError(f"a tool's arguments are a dict, not {type(arguments).__name__}")
+        run = run or RunContext()
+        if on_progress is not None:
+            run = _reporting_to(on_progress, run)
+        return self._call(self._server_name(name, run), to_jsonable(arguments or {}), run)
+
+    def request(self, method: str, params: Mapping[str, Any] | None = None, *, run: RunContext | None = None) -> Json:
+        """Send any request, such as "resources/read", and return its `result` as it came."""
+        return self._request(self._send, method, to_jsonable(params or {}), run or RunContext())
+
+    def close(self) -> None:
+        """Close the transport, if it can be closed."""
+        if close := getattr(self._transport, "close", None):
+            close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+    def _call(self, name: str, arguments: Json, run: RunContext) -> AgentToolResult:
+        params = {"name": name, "arguments": arguments}
+        return protocol.result_from_mcp(self._request(self._send, "tools/call", params, run))
+
+    def _request(self, send: Transport, method: str, params: Json, run: RunContext) -> Json:
+        if trace := TRACE_HEADERS.get():
+            params = protocol.with_meta(params, trace)
+        if not self._built_in._negotiates:
+            params = protocol.with_meta(params, protocol.modern_meta())
+            if run.session_id is not None:
+                params["sessionId"] = run.session_id
+        answers: Json = {}
+        for _ in range(_MAX_INPUT_ROUNDS):
+            raise_if_aborted(run.signal)
+            try:
+                reply = send(method, params | answers, run=run)
+            except Exception as error:
+                raise_if_aborted(run.signal)
+                raise call_error(_message(error)) from error
+            result = protocol.result_of(reply)
+            kind = result.get("resultType") or "complete"
+            if kind == "complete":
+                return result
+            if kind != "input_required":
+                raise call_error(f"the server sent a result of the unknown type {cut(repr(kind), 100)}")
+            answers = _answers(result)
+        raise call_error(f"the server still asked for input after {_MAX_INPUT_ROUNDS} rounds")
+
+    def _server_name(self, name: str, run: RunContext) -> str:
+        known = self._catalog.get().cached(self._built_in._view(run)[0], run).server_names
+        if name not in known and name not in known.values() and self._prefix and name.startswith(self._prefix):
+            known = self._listing(run)[0].server_names
+        name = known.get(name, name)
+        if not self._includes(name):
+            raise call_error(f"the tool {name!r} is not in this client's include list")
+        return name
+
+    def _includes(self, name: str) -> bool:
+        return self._include is None or not self._include.isdisjoint((name, wire_name(self._prefix + name)))
+
+    def _listing(self, run: RunContext, **how: bool) -> tuple[Listing, MCPError | None]:
+        caller, version, send = self._built_in._view(run)
+        return self._catalog.get().get(caller, version, lambda run: self._fetch(send or self._send, run), run, **how)
+
+    def _fetch(self, send: Transport, run: RunContext) -> Listing:
+        negotiated = self._built_in._negotiates
+        pages, problems = read_pages(
+            lambda params: self._request(send, "tools/list", params, run), self._built_in.timeout, negotiated
+        )
+        tools, names = self._convert([each for page in pages for each in page["tools"]], problems)
+        for problem in problems:
+            log.warning("%s", problem)
+        # Servers send 0 by default. Taken at its word, that would cost a listing before every turn.
+        stated = [page.get("ttlMs") for page in pages]
+        lifetimes = [ms / 1000 for ms in stated if isinstance(ms, int | float) and 0 < ms < 1e15]
+        # Such a transport tells the server nothing of its caller but the session's id.
+        per_session = not negotiated and any(page.get("cacheScope") == "private" for page in pages)
+        return Listing(tools, names, tuple(problems), min(lifetimes, default=DEFAULT_LIFETIME), per_session)
+
+    def _convert(self, definitions: list[Any], problems: list[str]) -> tuple[tuple[AgentTool, ...], dict[str, str]]:
+        offered: dict[str, Json] = {}
+        for definition in definitions:
+            name = object_at(definition).get("name")
+            if not name or not isinstance(name, str):
+                problems.append(f"An MCP tool without a name was left out: {cut(repr(definition), 200)}")
+            elif self._includes(name) and object_at(definition, "execution").get("taskSupport") != "required":
+                offered.setdefault(name, definition)
+        tools, names = [], {}
+        taken = {self._prefix + name for name in offered}
+        for name, definition in offered.items():
+            ours = wire_name(self._prefix + name)
+            while ours != self._prefix + name and ours in taken:
+                ours = wire_name(f"{ours}.")
+            taken.add(ours)
+            try:
+                tools.append(self._tool(ours, definition))
+                names[ours] = name
+            except (TypeError, ValueError, RecursionError) as error:
+                problems.append(f"The MCP tool {cut(name, 200)!r} was left out: {error}")
+        if missing := sorted((self._include or set()) - offered.keys() - taken):
+            log.warning("include names tools that the MCP server does not offer: %s", ", ".join(missing))
+        return tuple(tools), names
+
+    def _tool(self, our_name: str, definition: Json) -> AgentTool:
+        name = definition["name"]
+
+        def execute(args: Json, run: RunContext | None = None) -> AgentToolResult:
+            return self._call(name, args, run or RunContext())
+
+        key = (our_name, json.dumps(definition))
+        if (tool := self._tools.get(key)) is None:
+            tool = self._tools[key] = protocol.tool_from_mcp(definition, our_name, execute)
+        return tool
+
+
+_PLAIN = BuiltInTransport()
+
+
+def read_pages(
+    ask: Callable[[Json], Json], timeout: float | None, follow_empty_cursor: bool
+) -> tuple[list[Json], list[str]]:
+    """Every page of `tools/list`, and what was wrong with the listing."""
+    deadline = deadline_after(timeout)
+    pages: list[Json] = []
+    cursors: list[object] = []
+    while len(pages) < MAX_TOOL_PAGES:
+        page = ask({"cursor": cursors[-1]} if cursors else {})
+        if not isinstance(page.get("tools"), list):
+            raise call_error(f"the reply to tools/list has no list of tools: {cut(repr(page), 300)}")
+        pages.append(page)
+        cursor = page.get("nextCursor")
+        if cursor is None or cursor is False or (cursor == "" and not follow_empty_cursor):
+            return pages, []
+        if cursor in cursors:
+            return pages, [] if cursor == "" else ["An MCP server repeated a cursor, so its tools may be incomplete."]
+        if time_left(deadline) == 0:
+            raise call_error(f"listing the tools timed out after {timeout:g} s and {len(pages)} pages")
+        cursors.append(cursor)
+    raise call_error(f"the server's list of tools goes on past the limit of {MAX_TOOL_PAGES} pages")
+
+
+def _names(include: Iterable[str]) -> frozenset[str]:
+    if isinstance(include, str):
+        return frozenset([include])
+    names = list(include) if isinstance(include, Iterable) else [include]
+    if not all(isinstance(name, str) for name in names):
+        raise TypeError("include must be a list of tools' names")
+    return frozenset(names)
+
+
+def _message(error: Exception) -> str:
+    """An exception's own message, or its type if it has none."""
+    kind, _, message = describe(error).partition(": ")
+    return message or kind
+
+
+def _answers(result: Json) -> Json:
+    """What continues a call that asked for input. We have nobody to ask, so we decline."""
+    answers = {"requestState": result["requestState"]} if result.get("requestState") is not None else {}
+    for key, asked in object_at(result, "inputRequests").items():
+        method = object_at(asked).get("method")
+        if method != "elicitation/create":
+            raise call_error(f"the server needs {cut(repr(method), 100)} from its client, which offers only tool calls")
+        answers.setdefault("inputResponses", {})[key] = {"action": "decline"}
+    if not answers:
+        raise call_error("the server asked for input, and did not say which")  # the same call again might run twice
+    return answers
+
+
+def _reporting_to(on_progress: Callable[[Any], object], run: RunContext) -> RunContext:
+    report = with_run(on_progress, "on_progress")
+
+    def sink(event: Event) -> None:
+        run.emit(event)
+        if isinstance(event, ToolExecUpdateEvent):
+            try:
+                report(event.partial_result, run=run)
+            except Exception:
+                log.exception("on_progress raised")
+
+    return evolve(run, event_sink=sink)

@@ -1,0 +1,226 @@
+"""MCP's messages, and our values as MCP spells them. No I/O."""
+
+import base64
+import json
+from collections.abc import Callable, Mapping
+from typing import Any, TypeAlias
+
+from attrs import frozen
+
+from ..errors import MCPError
+from ..jsonable import to_jsonable_or_repr
+from ..messages import Content, ImageContent, TextContent
+from ..results import AgentToolResult
+from ..tools.definition import AgentTool
+from ..version import __version__
+
+Json: TypeAlias = dict[str, Any]
+
+MODERN_VERSION = "2026-07-28"
+LEGACY_VERSIONS = ("2025-11-25", "2025-06-18", "2025-03-26", "2024-11-05")  # newest first
+
+VERSION_KEY = "io.modelcontextprotocol/protocolVersion"
+CAPABILITIES_KEY = "io.modelcontextprotocol/clientCapabilities"
+CLIENT_INFO_KEY = "io.modelcontextprotocol/clientInfo"
+SERVER_INFO_KEY = "io.modelcontextprotocol/serverInfo"
+
+PARSE_ERROR = -32700
+INVALID_REQUEST = -32600
+METHOD_NOT_FOUND = -32601
+INVALID_PARAMS = -32602
+INTERNAL_ERROR = -32603
+HEADER_MISMATCH = -32020
+CAPABILITY_NEEDED = -32021
+VERSION_REFUSED = -32022
+
+PROGRESS = "notifications/progress"
+CANCELLED = "notifications/cancelled"
+TOOLS_CHANGED = "notifications/tools/list_changed"
+
+_SERVER_ERROR = "MCP error: "
+_CALL_ERROR = "MCP call error: "
+_IMAGE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")  # any other fails a model's whole request
+
+
+def implementation() -> Json:
+    """Our `clientInfo` and `serverInfo`."""
+    return {"name": "yiemagent", "version": __version__}
+
+
+def modern_meta() -> Json:
+    """The `_meta` by which each 2026-07-28 request describes itself."""
+    return {VERSION_KEY: MODERN_VERSION, CAPABILITIES_KEY: {}, CLIENT_INFO_KEY: implementation()}
+
+
+def with_meta(params: Mapping[str, Any], meta: Mapping[str, Any]) -> Json:
+    """A copy of `params` with these keys added to its `_meta`."""
+    return {**params, "_meta": {**object_at(params, "_meta"), **meta}}
+
+
+def object_at(value: object, *path: str) -> Json:
+    """The object at this path in a peer's message; an empty one if anything else is there."""
+    for key in path:
+        value = value.get(key) if isinstance(value, Mapping) else None
+    return value if isinstance(value, dict) else {}
+
+
+def request(id: int | str, method: str, params: Json) -> Json:
+    return {"jsonrpc": "2.0", "id": id, "method": method, "params": params}
+
+
+def notification(method: str, params: Json | None = None) -> Json:
+    return {"jsonrpc": "2.0", "method": method} | ({} if params is None else {"params": params})
+
+
+def success(id: object, result: Json) -> Json:
+    return {"jsonrpc": "2.0", "id": id, "result": result}
+
+
+def failure(id: object, code: int, message: str, data: object = None) -> Json:
+    error = {"code": code, "message": message} | ({} if data is None else {"data": data})
+    return {"jsonrpc": "2.0", "id": id, "error": error}
+
+
+_encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
+
+
+def encode(message: Json) -> bytes:
+    """One line of ASCII, so that no text in it can end the line or fail to encode."""
+    return _encode(message).encode()
+
+
+def cut(text: str, limit: int = 2000) -> str:
+    return text if len(text) <= limit else f"{text[:limit]}... ({len(text) - limit} more characters)"
+
+
+def call_error(message: str) -> MCPError:
+    """The error for a server that was not reached or not understood, as the model reads it."""
+    return MCPError(message if message.startswith((_SERVER_ERROR, _CALL_ERROR)) else _CALL_ERROR + message)
+
+
+def result_of(reply: object) -> Json:
+    """The `result` of a reply, which need not have `jsonrpc` or `id`. Its `error` is raised."""
+    if isinstance(reply, Mapping):
+        error, result = reply.get("error"), reply.get("result")
+        if error or (error is not None and result is None):
+            message = error.get("message") if isinstance(error, dict) else None
+            raise MCPError(_SERVER_ERROR + cut(str(message or error)))
+        if isinstance(result, dict):
+            return result
+    raise call_error(f"expected a JSON-RPC reply with a result object or an error, and got {cut(repr(reply), 300)}")
+
+
+def progress_of(params: Json) -> Json:
+    """What `run.progress` gets for a progress notification: `progress`, and `total` and `message` if they came."""
+    return {key: params[key] for key in ("progress", "total", "message") if params.get(key) is not None}
+
+
+def tool_to_mcp(tool: AgentTool) -> Json:
+    definition = {"name": tool.name, "description": tool.description, "inputSchema": tool.input_schema}
+    return definition | ({"title": tool.label} if tool.label and tool.label != tool.name else {})
+
+
+def tool_from_mcp(definition: Json, name: str, execute: Callable[..., AgentToolResult]) -> AgentTool:
+    """The tool for a server's definition, under our `name` for it. Raises `ValueError` if no model could take it."""
+    schema = definition.get("inputSchema")
+    if schema is None:
+        schema = {}
+    if not isinstance(schema, dict) or schema.get("type", "object") != "object":
+        raise ValueError("its inputSchema does not describe an object")
+    schema = json.loads(_encode(schema))
+    schema.setdefault("type", "object")
+    if schema.get("properties") is None:
+        schema["properties"] = {}
+    if not isinstance(schema["properties"], dict):
+        raise ValueError("the properties of its inputSchema are not an object")
+    _give_arrays_items(schema)
+    description = definition.get("description") or ""
+    if not isinstance(description, str):
+        raise ValueError("its description is not text")
+    labels = (definition.get("title"), definition.get("label"), object_at(definition, "annotations").get("title"))
+    label = next((each for each in labels if each and isinstance(each, str)), definition["name"])
+    return AgentTool(name, description, schema, execute, label=label)
+
+
+_NAMED_SCHEMAS = ("properties", "patternProperties", "dependentSchemas", "$defs", "definitions")
+_NESTED_SCHEMAS = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf", "then", "else")
+
+
+def _give_arrays_items(schema: object) -> None:
+    """Providers refuse an array without `items`. Values under `default`, `enum` and the like are data, and stay."""
+    if isinstance(schema, list):
+        for each in schema:
+            _give_arrays_items(each)
+    elif isinstance(schema, dict):
+        kind = schema.get("type")
+        # Beside `unevaluatedItems`, an empty `items` would change what is valid.
+        if (kind == "array" or (isinstance(kind, list) and "array" in kind)) and "unevaluatedItems" not in schema:
+            schema.setdefault("items", {})
+        for key, value in schema.items():
+            if key in _NESTED_SCHEMAS:
+                _give_arrays_items(value)
+            elif key in _NAMED_SCHEMAS and isinstance(value, dict):
+                _give_arrays_items(list(value.values()))
+
+
+@frozen
+class MCPToolResult(AgentToolResult):
+    """A result whose `details` are a server's `structuredContent`, and so may be passed on."""
+
+
+def result_to_mcp(result: AgentToolResult, is_error: bool) -> Json:
+    """A local tool's `details` are the application's own, and are not sent."""
+    content = [block for part in result.content if (block := _block_to_mcp(part))]
+    sent: Json = {"resultType": "complete", "content": content, "isError": is_error}
+    if isinstance(result, MCPToolResult) and result.details is not None:
+        sent["structuredContent"] = to_jsonable_or_repr(result.details)
+    return sent
+
+
+def _block_to_mcp(part: Content) -> Json | None:
+    if isinstance(part, TextContent):
+        return {"type": "text", "text": part.text}
+    if not isinstance(part, ImageContent):
+        return None
+    if part.url:
+        return {"type": "resource_link", "uri": part.url, "name": "image"}
+    return {"type": "image", "data": part.data, "mimeType": part.mime_type}
+
+
+def result_from_mcp(result: Json) -> AgentToolResult:
+    blocks, structured = result.get("content"), result.get("structuredContent")
+    if not isinstance(blocks, list):
+        blocks = [] if blocks is None else [blocks]
+    content = [_block_from_mcp(block) for block in blocks]
+    if structured is not None and all(isinstance(part, TextContent) and not part.text for part in content):
+        content = [TextContent(json.dumps(structured, ensure_ascii=False))]
+    return MCPToolResult(tuple(content), details=structured, is_error=bool(result.get("isError")))
+
+
+def _block_from_mcp(block: Any) -> Content:
+    """Text and images as they are. The model is told of anything else, so that it does not take it for nothing."""
+    match block:
+        case str(text) | {"type": "text", "text": str(text)}:
+            return TextContent(text)
+        case {"type": "image" | "audio" as kind, "data": str(data)}:
+            return _binary(kind, data, block.get("mimeType"))
+        case {"type": "resource", "resource": {"text": str(text)} as resource}:
+            return TextContent(f"[resource {resource.get('uri', '')}]\n{text}")
+        case {"type": "resource", "resource": {"blob": str(data)} as resource}:
+            return _binary(f"resource {resource.get('uri', '')}", data, resource.get("mimeType"))
+        case {"type": "resource_link", "uri": str(uri)}:
+            facts = "".join(f", {block[key]}" for key in ("name", "mimeType", "description") if block.get(key))
+            return TextContent(f"[resource link {uri}{facts}]")
+    return TextContent(f"[unreadable content: {cut(json.dumps(block, ensure_ascii=False, default=repr), 300)}]")
+
+
+def _binary(what: str, data: str, mime_type: object) -> Content:
+    data = "".join(data.split())
+    kind = str(mime_type or "unknown type").partition(";")[0].strip().lower().replace("image/jpg", "image/jpeg")
+    try:
+        size = len(base64.b64decode(data, validate=True))
+    except ValueError:
+        return TextContent(f"[{what} not shown: {kind}, not valid base64]")
+    if size and kind in _IMAGE_TYPES:
+        return ImageContent(data, kind)
+    return TextContent(f"[{what} not shown: {kind}, {size} bytes]")
