@@ -1,0 +1,139 @@
+"""What stdio and HTTP share: finding a server's era, and answering what it sends unasked. No I/O."""
+
+import json
+from collections.abc import Callable
+from typing import Literal, TypeAlias
+
+from attrs import frozen
+
+from . import protocol
+from .protocol import LEGACY_VERSIONS, MODERN_VERSION, Json, call_error, cut, object_at
+
+Era: TypeAlias = Literal["modern", "legacy"]
+Ask: TypeAlias = Callable[[str, Json], Json]
+
+PROBE = "server/discover"
+LISTEN = "subscriptions/listen"
+
+
+@frozen
+class Agreement:
+    version: str
+    announces_changes: bool
+
+    @property
+    def modern(self) -> bool:
+        return self.version == MODERN_VERSION
+
+    def params(self, method: str, params: Json, id: int) -> Json:
+        meta = protocol.modern_meta() if self.modern else {}
+        if method == "tools/call":
+            meta["progressToken"] = id
+        return protocol.with_meta(params, meta) if meta else params
+
+    def reply(self, method: str, reply: Json) -> Json:
+        # "" is a cursor in the modern era, and the end of the list for older servers.
+        if method == "tools/list" and not self.modern and object_at(reply, "result").get("nextCursor") == "":
+            del reply["result"]["nextCursor"]
+        return reply
+
+
+def check_era(era: Era | None) -> Era | None:
+    if era not in (None, "modern", "legacy"):
+        raise ValueError(f'era must be "modern", "legacy" or None, which detects it; not {era!r}')
+    return era
+
+
+def listen_params() -> Json:
+    return {"notifications": {"toolsListChanged": True}}
+
+
+def negotiate(ask: Ask, era: Era | None, *, was_legacy: bool = False) -> Agreement:
+    """Open the conversation. After a legacy agreement the caller sends `notifications/initialized`.
+
+    `ask` returns the reply; for a probe that got none, an empty dict.
+    """
+    offer = LEGACY_VERSIONS[0]
+    if era != "legacy" and not was_legacy:
+        reply = _probe(ask)
+        if agreement := _modern(reply):
+            return agreement
+        if _code(reply) == protocol.VERSION_REFUSED:
+            offer = _shared_legacy_version(reply)
+        if era == "modern":
+            raise call_error(f'the server does not speak MCP {MODERN_VERSION}; remove era="modern"')
+    reply = ask("initialize", {"protocolVersion": offer, "capabilities": {}, "clientInfo": protocol.implementation()})
+    # A modern server that was slow to start reads the probe after we gave up on it, and then refuses the handshake.
+    if era is None and _code(reply) == protocol.VERSION_REFUSED and (agreement := _modern(_probe(ask))):
+        return agreement
+    result = protocol.result_of(reply)
+    if (version := result.get("protocolVersion")) not in LEGACY_VERSIONS:
+        raise _no_shared_version(version)
+    return Agreement(version, _announces_changes(result))
+
+
+def _probe(ask: Ask) -> Json:
+    reply = ask(PROBE, {"_meta": protocol.modern_meta()})
+    if _code(reply) == protocol.VERSION_REFUSED and MODERN_VERSION in _supported(reply):
+        reply = ask(PROBE, {"_meta": protocol.modern_meta()})
+    if _code(reply) in (protocol.HEADER_MISMATCH, protocol.CAPABILITY_NEEDED):
+        protocol.result_of(reply)  # raises: the server is modern, so a handshake would not help
+    return reply
+
+
+def _modern(reply: Json) -> Agreement | None:
+    result = object_at(reply, "result")
+    versions = result.get("supportedVersions")
+    if isinstance(versions, list) and MODERN_VERSION in versions:
+        return Agreement(MODERN_VERSION, _announces_changes(result))
+    return None
+
+
+def _code(reply: Json) -> object:
+    return object_at(reply, "error").get("code")
+
+
+def _supported(refusal: Json) -> list[object]:
+    versions = object_at(refusal, "error", "data").get("supported")
+    return versions if isinstance(versions, list) else []
+
+
+def _shared_legacy_version(refusal: Json) -> str:
+    for version in LEGACY_VERSIONS:
+        if version in _supported(refusal):
+            return version
+    raise _no_shared_version(_supported(refusal))
+
+
+def _no_shared_version(theirs: object) -> Exception:
+    ours = ", ".join((MODERN_VERSION, *LEGACY_VERSIONS))
+    return call_error(f"no protocol version was agreed: the server offers {cut(repr(theirs), 200)}, and we have {ours}")
+
+
+def _announces_changes(result: Json) -> bool:
+    return object_at(result, "capabilities", "tools").get("listChanged") is True
+
+
+def messages_in(text: str | bytes) -> list[Json]:
+    """The messages in a line or an event: one, a batch, or none if it is not JSON-RPC."""
+    try:
+        value = json.loads(text if isinstance(text, str) else text.decode("utf-8-sig", "replace"))
+    except (ValueError, RecursionError):
+        return []
+    return [
+        each
+        for each in (value if isinstance(value, list) else [value])
+        if isinstance(each, dict) and ("method" in each or "result" in each or "error" in each)
+    ]
+
+
+def answer_to(request: Json) -> Json:
+    """A legacy server may wait for ever on a request of its own, so even one that we cannot serve gets an answer."""
+    id = request["id"] if isinstance(request["id"], str | int) else None
+    if request["method"] == "ping":
+        return protocol.success(id, {})
+    return protocol.failure(id, protocol.METHOD_NOT_FOUND, "This client only calls tools.")
+
+
+def cancellation(id: int, aborted: bool) -> Json:
+    return protocol.notification(protocol.CANCELLED, {"requestId": id, "reason": "aborted" if aborted else "timeout"})
