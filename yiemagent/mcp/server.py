@@ -1,0 +1,260 @@
+"""Answering MCP requests with local tools, over any transport."""
+
+import itertools
+import json
+import math
+import secrets
+import threading
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, ExitStack
+from typing import Any
+
+from ..errors import describe
+from ..events import Event, Scope, ToolExecEndEvent, ToolExecStartEvent, ToolExecUpdateEvent
+from ..jsonable import to_jsonable, to_jsonable_or_repr
+from ..results import AgentToolResult
+from ..run import TRACE_HEADERS, AbortSignal, RunContext, log, raise_if_aborted, refuse_async, with_run
+from ..tools.definition import AgentTool, ToolsLike, as_tools
+from ..tools.lifecycle import MAY_HAVE_RUN, run_tool
+from . import protocol
+from .client import BuiltInTransport
+from .protocol import Json, cut, failure, object_at
+
+PAGE_SIZE = 100
+
+_VERSIONS = (protocol.MODERN_VERSION, *protocol.LEGACY_VERSIONS)
+_TRACE_KEYS = ("traceparent", "tracestate", "baggage")
+_PARTIAL_KEY = "yiemagent/partialResult"  # MCP's progress is numbers and a line of text, and ours is any value
+_LIST_LIFETIME_MS = 60_000
+
+
+class _Refusal(Exception):
+    """Its arguments are the JSON-RPC error's code, message and data."""
+
+
+def _listed_bytes(tool: AgentTool) -> int:
+    try:
+        return len(protocol.encode(protocol.tool_to_mcp(tool))) + 1
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"tool {tool.name} cannot be served, as its schema is not JSON: {error}") from None
+
+
+def id_of(message: object) -> str | int | float | None:
+    """A request's id, if a reply can carry it."""
+    id = message.get("id") if isinstance(message, dict) else None
+    return id if type(id) in (str, int) or (type(id) is float and math.isfinite(id)) else None
+
+
+class ToolServer:
+    """Any number of threads may call `answer`, which runs a tool on the calling thread."""
+
+    def __init__(
+        self,
+        tools: ToolsLike,
+        *,
+        page_size: int = PAGE_SIZE,
+        event_sink: Callable[..., object] | None = None,
+        thread_scope: Scope | None = None,
+    ) -> None:
+        if type(page_size) is not int or page_size < 1:
+            raise ValueError(f"page_size must be a whole number, 1 or more, not {page_size!r}")
+        if thread_scope is not None:
+            if not callable(thread_scope):
+                raise TypeError("thread_scope must be a function that returns a context manager")
+            refuse_async(thread_scope, "thread_scope")
+        self.tools = as_tools(tools)
+        self.largest = max(((tool._once(_listed_bytes), name) for name, tool in self.tools.items()), default=(0, ""))
+        self._page_size = page_size
+        self._sink = None if event_sink is None else with_run(event_sink, "event_sink")
+        self._sink_lock = threading.RLock()
+        self._thread_scope = thread_scope
+
+    def answer(
+        self, message: object, signal: AbortSignal, notify: Callable[[Json], object], page_bytes: float = math.inf
+    ) -> Json | None:
+        """The reply to a message, or None to a notification. `notify` sends progress to the caller."""
+        if not isinstance(message, dict) or not isinstance(method := message.get("method"), str):
+            return failure(id_of(message), protocol.INVALID_REQUEST, "A request is one JSON object with a method.")
+        if "id" not in message and method.startswith("notifications/"):
+            return None
+        id, params = id_of(message), message.get("params")
+        if id is None and message.get("id") is not None:
+            return failure(None, protocol.INVALID_REQUEST, "A request's id is a string or a number.")
+        if not isinstance(params, dict | None):
+            return failure(id, protocol.INVALID_PARAMS, "A request's params are an object.")
+        try:
+            return protocol.success(id, self._result(method, params or {}, signal, notify, page_bytes))
+        except _Refusal as refusal:
+            return failure(id, *refusal.args)
+
+    def _result(
+        self, method: str, params: Json, signal: AbortSignal, notify: Callable[[Json], object], page_bytes: float
+    ) -> Json:
+        version = object_at(params, "_meta").get(protocol.VERSION_KEY)
+        if version is not None and version not in _VERSIONS:
+            data = {"supported": list(_VERSIONS), "requested": cut(str(version), 100)}
+            raise _Refusal(protocol.VERSION_REFUSED, "This protocol version is not supported.", data)
+        match method:
+            case "tools/call":
+                return self._call(params, signal, notify)
+            case "tools/list":
+                return self._page(params.get("cursor"), page_bytes)
+            case "server/discover":
+                about = {protocol.SERVER_INFO_KEY: protocol.implementation()}
+                return _cacheable(supportedVersions=list(_VERSIONS), capabilities={"tools": {}}, _meta=about)
+            case "initialize":
+                asked = params.get("protocolVersion")
+                agreed = asked if asked in protocol.LEGACY_VERSIONS else protocol.LEGACY_VERSIONS[0]
+                about = protocol.implementation()
+                return {"protocolVersion": agreed, "capabilities": {"tools": {}}, "serverInfo": about}
+            case "ping":
+                return {}
+        raise _Refusal(protocol.METHOD_NOT_FOUND, f"Method not found: {cut(method, 100)}")
+
+    def _page(self, cursor: object, page_bytes: float) -> Json:
+        """A cursor is a position, so that any process with the same tools can give the next page."""
+        tools, text = list(self.tools.values()), "0" if cursor in (None, "") else str(cursor)
+        if not (text.isascii() and text.isdigit() and len(text) < 10 and int(text) <= len(tools)):
+            raise _Refusal(protocol.INVALID_PARAMS, f"Invalid cursor: {cut(text, 100)}")
+        start, page = int(text), list[Json]()
+        for tool in tools[start : start + self._page_size]:
+            page_bytes -= tool._once(_listed_bytes)
+            if page and page_bytes < 0:
+                break
+            page.append(protocol.tool_to_mcp(tool))
+        end = start + len(page)
+        return _cacheable(tools=page) | ({"nextCursor": str(end)} if end < len(tools) else {})
+
+    def _call(self, params: Json, signal: AbortSignal, notify: Callable[[Json], object]) -> Json:
+        name, arguments, session_id = params.get("name"), params.get("arguments"), params.get("sessionId")
+        if not isinstance(name, str) or name not in self.tools:
+            raise _Refusal(protocol.INVALID_PARAMS, f"Tool {cut(str(name), 128)} not found")
+        if not isinstance(arguments, dict | None):
+            raise _Refusal(protocol.INVALID_PARAMS, "Invalid arguments: they must be a JSON object")
+        if session_id is not None and type(session_id) not in (str, int):
+            raise _Refusal(protocol.INVALID_PARAMS, "sessionId must be a string")
+        meta = object_at(params, "_meta")
+        events = _CallEvents(self._sink, self._sink_lock, meta.get("progressToken"), notify)
+        run = events.run = RunContext(
+            signal=signal,
+            run_id=secrets.token_hex(16),
+            session_id=None if session_id is None else str(session_id),
+            tool_call_id=f"call_{secrets.token_hex(12)}",
+            tool_name=name,
+            event_sink=events.emit,
+        )
+        before = TRACE_HEADERS.set({key: meta[key] for key in _TRACE_KEYS if isinstance(meta.get(key), str)} or None)
+        try:
+            return protocol.result_to_mcp(*self._run(self.tools[name], arguments or {}, run, events))
+        finally:
+            TRACE_HEADERS.reset(before)
+
+    def _run(
+        self, tool: AgentTool, arguments: Json, run: RunContext, events: "_CallEvents"
+    ) -> tuple[AgentToolResult, bool]:
+        call_id, scopes = run.tool_call_id or "", [self._thread_scope] if self._thread_scope else []
+        if self._sink is not None:
+            seen = to_jsonable_or_repr(arguments)
+            start = ToolExecStartEvent(call_id, tool.name, seen, run_id=run.run_id, session_id=run.session_id)
+            events.emit(start)  # not `run.emit`, whose copy would take the scopes that a tracer adds
+            scopes += start._scopes
+        result, is_error = AgentToolResult(MAY_HAVE_RUN, is_error=True), True
+        try:
+            with ExitStack() as stack:
+                for scope in scopes:
+                    stack.enter_context(scope())
+                outcome = run_tool(tool, arguments, run)
+            result, is_error = outcome.result, outcome.is_error
+        except Exception as error:
+            log.exception("The thread_scope of tool %s raised", tool.name)
+            result = AgentToolResult(describe(error), is_error=True)
+        finally:
+            end = ToolExecEndEvent(call_id, tool.name, result, is_error, run_id=run.run_id, session_id=run.session_id)
+            events.emit(end, last=True)
+        return result, is_error
+
+
+def _cacheable(**result: Any) -> Json:
+    return {"resultType": "complete", "ttlMs": _LIST_LIFETIME_MS, "cacheScope": "public", **result}
+
+
+class _CallEvents:
+    """Gives one call's events to the server's sink, and its progress to the caller."""
+
+    run: RunContext
+
+    def __init__(
+        self,
+        sink: Callable[..., object] | None,
+        lock: AbstractContextManager[Any],
+        token: object,
+        notify: Callable[[Json], object],
+    ) -> None:
+        self._sink, self._lock, self._token, self._notify = sink, lock, token, notify
+        self._updates = itertools.count(1)
+        self._ended = False  # a tool that timed out may still report
+
+    def emit(self, event: Event, last: bool = False) -> None:
+        if isinstance(event, ToolExecUpdateEvent) and self._token is not None and not self._ended:
+            try:
+                self._notify(protocol.notification(protocol.PROGRESS, self._progress(event.partial_result)))
+            except Exception:
+                log.exception("Could not send the progress of tool %s", event.tool_name)
+        if self._sink is None:
+            self._ended |= last
+            return
+        with self._lock:
+            if self._ended:
+                return
+            self._ended = last
+            try:
+                self._sink(event, run=self.run)
+            except Exception:
+                log.exception("event_sink raised")
+
+    def _progress(self, partial: object) -> Json:
+        value = to_jsonable_or_repr(partial)
+        params = {"progressToken": self._token, "progress": next(self._updates)}
+        if type(object_at(value).get("progress")) in (int, float) and value == protocol.progress_of(value):
+            return params | object_at(value)
+        text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+        return params | {"message": cut(text), "_meta": {_PARTIAL_KEY: value}}
+
+
+def report_progress(message: object, run: RunContext) -> None:
+    """The caller's side: a notification from a `ToolServer` becomes the value that its tool reported."""
+    if object_at(message).get("method") == protocol.PROGRESS:
+        params = object_at(message, "params")
+        run.progress(object_at(params, "_meta").get(_PARTIAL_KEY, protocol.progress_of(params)))
+
+
+def as_request(id: int, method: str, params: Mapping[str, Any] | None, run: RunContext | None) -> Json:
+    """The caller's side: a request that asks for progress, if there is a run to hear it."""
+    params = dict(params or {})
+    if run is not None and method == "tools/call":
+        params = protocol.with_meta(params, {"progressToken": id})
+    return protocol.request(id, method, params)
+
+
+class InProcessServer(BuiltInTransport):
+    """An MCP server for tests, to give as `mcp_server=` or to an `MCPClient`. Tools run on the caller's thread.
+
+    Everything passes through JSON, as it would on a wire. `requests` lists the JSON-RPC requests that came, and
+    `tools` is a dict by name, which a test may change.
+    """
+
+    def __init__(self, tools: ToolsLike = (), *, page_size: int = PAGE_SIZE) -> None:
+        self._server = ToolServer(tools, page_size=page_size)
+        self._ids = itertools.count(1)
+        self.requests: list[Json] = []
+
+    @property
+    def tools(self) -> dict[str, AgentTool]:
+        return self._server.tools
+
+    def __call__(self, method: str, params: Mapping[str, Any] | None = None, run: RunContext | None = None) -> Json:
+        request, run = as_request(next(self._ids), method, params, run), run or RunContext()
+        self.requests.append(to_jsonable(request))
+        reply = self._server.answer(to_jsonable(request), run.signal, lambda note: report_progress(note, run))
+        raise_if_aborted(run.signal)
+        return object_at(to_jsonable(reply))
