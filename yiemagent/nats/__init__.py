@@ -1,0 +1,9 @@
+"""Tools, models and events on NATS, from blocking code."""
+
+from .connection import NatsConnection
+from .errors import NatsError
+from .events import NatsEventSink
+from .service import NatsService
+from .tools import NatsTransport, serve_tools
+
+__all__ = ["NatsConnection", "NatsError", "NatsEventSink", "NatsService", "NatsTransport", "serve_tools"]

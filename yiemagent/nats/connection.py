@@ -1,0 +1,164 @@
+"""NATS from blocking code."""
+
+import weakref
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from typing import Any, Self, TypeAlias
+
+from ..fork import PerProcess
+from ..jsonable import to_json
+from ..run import AbortSignal, RunContext, check_timeout, with_run
+from .dial import Dialer
+from .link import Link
+from .loop import Wait
+from .request import request
+from .service import Call, NatsService, Service
+from .workers import in_handler
+
+Body: TypeAlias = bytes | str | Mapping[str, Any] | list[Any]
+
+QUEUE_GROUP = "yiemagent"
+MAX_WORKERS = 64
+_MAX_SUBJECT_BYTES = 1024  # the broker hangs up on a protocol line of 4,096
+
+
+def check_subject(subject: str, what: str = "subject") -> str:
+    """Text from a user that is put into a subject must not widen it, or end the protocol's line."""
+    if not isinstance(subject, str):
+        raise TypeError(f"a NATS {what} is a string, not {type(subject).__name__}")
+    if not subject.isprintable() or " " in subject:
+        problem = "white space or an unprintable character"
+    elif "*" in subject or ">" in subject:
+        problem = "a wildcard"
+    elif "" in subject.split("."):
+        problem = "an empty part"
+    elif len(subject.encode()) > _MAX_SUBJECT_BYTES:
+        problem = f"more than {_MAX_SUBJECT_BYTES} bytes"
+    else:
+        return "".join(subject)  # an enum's value, not its name
+    raise ValueError(f"the NATS {what} {subject[:80]!r} has {problem}; write one like 'cellar.tools'")
+
+
+def as_bytes(body: Body) -> bytes:
+    if isinstance(body, bytes | bytearray | memoryview):
+        return bytes(body)
+    if isinstance(body, Mapping | list):
+        return to_json(body).encode(errors="backslashreplace")  # which spells a lone surrogate as JSON does
+    if isinstance(body, str):
+        return body.encode()
+    raise TypeError(f"a NATS message is bytes, a string, or a dict or list for JSON, not {type(body).__name__}")
+
+
+def _abandon(links: PerProcess[Link]) -> None:
+    if link := links.peek():
+        link.close(0, wait=False)
+
+
+class NatsConnection:
+    """A connection to NATS that any thread may use. It connects on first use, and again after a loss or a fork.
+
+    `url` is one URL or a list. `nats_options` are those of nats-py's `connect()`: `user`, `password`, `token`, `tls`,
+    `user_credentials` and so on. No message is held back for later: while the broker is away, sending fails.
+    """
+
+    def __init__(self, url: str | Iterable[str], **nats_options: Any) -> None:
+        self._dialer = Dialer(url, nats_options)
+        self._links = PerProcess(partial(Link, self._dialer))
+        self._closed = False
+        weakref.finalize(self, _abandon, self._links).atexit = False
+
+    def publish(self, subject: str, data: Body = b"", *, timeout: float | None = 10) -> None:
+        """Send a message, and wait until the broker has it. A string goes as UTF-8, a dict or list as JSON."""
+        link, subject, body, wait = self._link(), check_subject(subject), as_bytes(data), Wait(check_timeout(timeout))
+
+        async def send() -> None:
+            await link.connect()
+            wait.end_if_over()
+            await link.confirmed("publish", subject, partial(link.send, subject, body))
+
+        late = f"Publishing to {subject} timed out after {timeout} s: NATS at {self._dialer} did not confirm it."
+        link.run(send, wait, late)
+
+    def request(
+        self, subject: str, data: Body = b"", *, timeout: float | None = 60, run: RunContext | None = None
+    ) -> bytes:
+        """Send a request and return the reply. An abort of `run` ends the wait, and signals the handler."""
+        signal = run.signal if run else None
+        return self._request(check_subject(subject), as_bytes(data), check_timeout(timeout), signal)
+
+    def serve(
+        self,
+        subject: str,
+        handler: Callable[..., Body | None],
+        *,
+        queue: str | None = QUEUE_GROUP,
+        max_workers: int = MAX_WORKERS,
+        max_queued: int = 0,
+    ) -> NatsService:
+        """Call `handler(data: bytes)` on a worker thread for each message. What it returns is the reply.
+
+        If it raises, so does the caller's `request`. If it declares `run`, its signal tells when the caller gives up.
+        Servers with the same `queue` share the messages; with None, each gets them all.
+        """
+        handle = with_run(handler, "handler")
+
+        def answer(call: Call) -> bytes | None:
+            reply = handle(call.data, run=RunContext(signal=call.signal))
+            return as_bytes(b"" if reply is None else reply) if call.wants_reply else None
+
+        return self._service(subject, answer, None, queue, max_workers, max_queued).start()
+
+    def close(self, timeout: float | None = 5) -> None:
+        """Fail the calls in flight, give this connection's servers `timeout` seconds to drain, and hang up."""
+        timeout = check_timeout(timeout)
+        self._closed = True
+        if link := self._links.peek():
+            link.close(timeout, wait=not in_handler())
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"NatsConnection({str(self._dialer)!r})"
+
+    def _link(self) -> Link:
+        link = self._links.get()
+        if self._closed:
+            link.closed = True
+        return link
+
+    def _request(
+        self,
+        subject: str,
+        body: bytes,
+        timeout: float | None,
+        signal: AbortSignal | None,
+        on_note: Callable[[bytes], None] | None = None,
+        *,
+        converse: bool = True,
+    ) -> bytes:
+        link, wait = self._link(), Wait(timeout, signal)
+        late = f"The request to {subject} timed out after {timeout} s. It may have run."
+        return link.run(partial(request, link, subject, body, wait, converse=converse), wait, late, on_note)
+
+    def _service(
+        self,
+        subject: str,
+        handle: Callable[[Call], bytes | None],
+        word_refusal: Callable[[bytes, str], bytes] | None,
+        queue: str | None,
+        max_workers: int,
+        max_queued: int,
+    ) -> Service:
+        group = "" if queue is None else check_subject(queue, "queue group")
+        limits = {"max_workers": max_workers, "max_queued": max_queued}
+        return Service(self._link(), self, check_subject(subject), handle, word_refusal, queue=group, **limits)
+
+
+def check_connection(connection: NatsConnection) -> NatsConnection:
+    if not isinstance(connection, NatsConnection):
+        raise TypeError(f"connection must be a NatsConnection(url), not {type(connection).__name__}")
+    return connection

@@ -1,0 +1,159 @@
+"""The private event loop: one for each process, alive while a connection uses it. No user code runs on it."""
+
+import asyncio
+import atexit
+import math
+import queue
+import selectors
+import sys
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from contextvars import Context
+from typing import Any, Protocol
+
+from ..fork import PerProcess, this_process
+from ..run import AbortSignal, log
+
+FAREWELL = 1.0  # seconds that a closing connection gives the broker to take its last messages
+
+
+class Wait:
+    """A thread's wait for work on the loop, which looks at `remaining()` before it acts for that thread."""
+
+    def __init__(self, timeout: float | None, signal: AbortSignal | None = None) -> None:
+        self.timeout = timeout
+        self.deadline = math.inf if timeout is None else time.monotonic() + timeout
+        self.signal = signal or AbortSignal()
+        self.mail: queue.SimpleQueue[tuple[str, Any]] = queue.SimpleQueue()
+        self.over = False
+        self.task: asyncio.Task[None] | None = None
+
+    def remaining(self) -> float:
+        return 0 if self.over or self.signal.aborted else max(self.deadline - time.monotonic(), 0)
+
+    def end_if_over(self) -> None:
+        """Ends the work in silence: the waiting thread reports its own timeout or abort."""
+        if not self.remaining():
+            raise asyncio.CancelledError
+
+
+def finite(seconds: float) -> float | None:
+    return None if seconds >= threading.TIMEOUT_MAX / 2 else seconds
+
+
+class LoopThread:
+    def __init__(self) -> None:
+        self.ended = threading.Event()
+        self.thread = threading.Thread(target=Context().run, args=[self._run], name="yiemagent-nats", daemon=True)
+        self._process = this_process()
+        # Not epoll, whose state a forked child shares: the child's finalizers would take our sockets out of it.
+        selector = getattr(selectors, "PollSelector", selectors.SelectSelector)()
+        self._select, selector.select = selector.select, self._select_in_own_process  # type: ignore[method-assign]
+        self.loop = asyncio.SelectorEventLoop(selector)
+        self.loop.set_exception_handler(self._report)
+
+    def call(self, function: Callable[..., object], *arguments: Any) -> None:
+        """From any thread. The empty context keeps a web request's variables from outliving it in our tasks."""
+        with suppress(RuntimeError):  # the loop has ended, and every wait on it has been failed
+            self.loop.call_soon_threadsafe(function, *arguments, context=Context())
+
+    def _select_in_own_process(self, timeout: float | None = None) -> Any:
+        ready = self._select(timeout)
+        if this_process() != self._process:
+            threading.Event().wait()  # under gevent a "thread" survives a fork; this one must do no more
+        return ready
+
+    def _report(self, loop: object, context: dict[str, Any]) -> None:
+        if this_process() == self._process:
+            log.debug("NATS event loop: %s", context["message"], exc_info=context.get("exception"))
+
+    def _run(self) -> None:
+        undo = _hide_from_other_greenlets()
+        self.loop.run_forever()
+        if tasks := asyncio.all_tasks(self.loop):
+            for task in tasks:
+                task.cancel()
+            self.loop.run_until_complete(asyncio.wait(tasks, timeout=FAREWELL))
+        self.loop.close()
+        undo()
+        self.ended.set()
+
+
+def _hide_from_other_greenlets() -> Callable[[], object]:
+    """Under gevent our thread is a greenlet, but asyncio keeps "the running loop" for each real thread.
+
+    Left so, Django would refuse every query of every other greenlet. So the value is swapped at each switch.
+    """
+    greenlet = sys.modules.get("greenlet")
+    if greenlet is None or (ours := greenlet.getcurrent()).parent is None:
+        return lambda: None
+    hidden: asyncio.AbstractEventLoop | None = None
+
+    def swap(event: str, pair: tuple[object, object]) -> None:
+        nonlocal hidden
+        if (pair[0] is ours) != (pair[1] is ours):
+            hidden, shown = asyncio._get_running_loop(), hidden
+            asyncio._set_running_loop(shown)
+        if previous is not None:
+            previous(event, pair)
+
+    def undo() -> None:
+        nonlocal ours
+        ours = None
+        asyncio._set_running_loop(hidden)
+        if greenlet.gettrace() is swap:
+            greenlet.settrace(previous)
+
+    previous = greenlet.settrace(swap)
+    hidden = asyncio._get_running_loop()
+    asyncio._set_running_loop(None)
+    return undo
+
+
+class _User(Protocol):
+    def close(self, timeout: float | None) -> None: ...
+
+
+class _Users:
+    """Holds on to them, too: in a forked child, nothing of the parent's may be collected."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.all: set[_User] = set()
+        self.running: LoopThread | None = None
+
+
+_users = PerProcess(_Users)
+
+
+def join_loop(user: _User) -> LoopThread:
+    users, new = _users.get(), None
+    with users.lock:
+        if users.running is None:
+            users.running = new = LoopThread()
+        users.all.add(user)
+        running = users.running
+    if new is not None:
+        new.thread.start()
+    return running
+
+
+def leave_loop(user: _User) -> bool:
+    """On the loop. True if that was its last user, so that it ends."""
+    users = _users.get()
+    with users.lock:
+        users.all.discard(user)
+        if users.all or users.running is None:
+            return False
+        last, users.running = users.running, None
+    last.loop.stop()
+    return True
+
+
+@atexit.register
+def _send_what_is_left() -> None:
+    if users := _users.peek():
+        for user in tuple(users.all):
+            user.close(0)

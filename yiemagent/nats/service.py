@@ -1,0 +1,326 @@
+"""The server's side of a subject. request.py shows the conversation."""
+
+import asyncio
+import math
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Self
+
+from nats.aio.msg import Msg
+
+from ..errors import AbortedError, AgentError, AgentTimeoutError, describe
+from ..fork import this_process
+from ..run import AbortSignal, check_timeout, log, raise_if_aborted
+from .errors import NatsError, RefusedError, TooLargeError
+from .link import MAX_BACKLOG, MAX_BACKLOG_BYTES, SIDE, Link, Mail, Mailbox
+from .loop import FAREWELL
+from .request import CALLER_HEADER, CANCEL, ERROR_CODE_HEADER, ERROR_HEADER, PING, TIMEOUT_HEADER, nobody_listens
+from .workers import HandlerFailed, Workers, in_handler
+
+_PATIENCE = 10.0  # seconds for which a silent caller may keep a worker waiting
+_CLOSED = "The server was closed."
+_LATE = "The caller's time ran out."
+
+
+def _seconds(text: str | bytes | None) -> float:
+    try:
+        seconds = float(text or "inf")
+    except ValueError:
+        return math.inf
+    return seconds if seconds < 1e9 else math.inf
+
+
+class Call:
+    """One message. A handler's thread may use `data`, `wants_reply`, `signal` and `note`."""
+
+    def __init__(self, link: Link, message: Msg) -> None:
+        headers = message.headers or {}
+        self.data, self.reply_to = message.data, message.reply
+        self.wants_reply = bool(message.reply)
+        self.signal = AbortSignal()
+        self.started = self.abandoned = False
+        self.waiting: asyncio.Timeout | None = None  # ends the wait for a worker, or for the handler
+        self._link = link
+        # A bridge between accounts gives the request another reply subject, which takes the reply and nothing else.
+        self._converses = self.wants_reply and headers.get(CALLER_HEADER) == message.reply and not link.inbox_refusal
+        self._box = Mailbox(link, self._hear)
+        self._answer: asyncio.Future[float | None] | None = None
+        self._timer: asyncio.TimerHandle | None = None
+        self._deadline = math.inf
+        self._end_by(time.monotonic() + _seconds(headers.get(TIMEOUT_HEADER)))
+
+    def __enter__(self) -> Self:
+        self._box.__enter__()
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self._box.__exit__()
+        if self._timer is not None:
+            self._timer.cancel()
+
+    def _end_by(self, deadline: float) -> None:
+        if deadline < self._deadline:
+            self._deadline = deadline
+            if self._timer is not None:
+                self._timer.cancel()
+            self._timer = asyncio.get_running_loop().call_later(deadline - time.monotonic(), self._time_out)
+
+    def abort(self, reason: AgentError, *, leave_handler: bool = False) -> None:
+        self.signal.abort(reason)
+        if self.waiting is not None and not self.waiting.expired() and (leave_handler or not self.started):
+            self.waiting.reschedule(0)
+
+    def _abandon(self, reason: AgentError) -> None:
+        self.abandoned = True
+        self.abort(reason)
+
+    def _time_out(self) -> None:
+        self._abandon(AgentTimeoutError(_LATE))
+
+    def is_wanted(self) -> bool:
+        """For any thread. It looks at the clock itself: after a pause of the process, the timer has yet to fire."""
+        if time.monotonic() >= self._deadline:
+            self.abandoned = True
+            self.signal.abort(AgentTimeoutError(_LATE))
+        return not self.signal.aborted
+
+    async def ask_to_start(self) -> None:
+        """Aborts the signal, unless the caller still waits or is of a kind that cannot be asked."""
+        if not self._converses or self.signal.aborted:
+            return
+        asked, side = time.monotonic(), self.reply_to + SIDE
+        self._answer = asyncio.get_running_loop().create_future()
+        self._box.watch("publish", side)
+        try:
+            await self._link.send(side, b"", self._box.subject)
+            async with asyncio.timeout(_PATIENCE):
+                seconds = await self._answer
+        except (NatsError, TimeoutError):
+            self.abort(AbortedError("The caller did not confirm that it still waits."))
+        else:
+            if seconds is not None:
+                self._end_by(asked + seconds)
+
+    def _hear(self, mail: Mail) -> None:
+        seconds = None
+        if isinstance(mail, RefusedError):  # our permissions cover the reply alone
+            self._converses = False
+        elif isinstance(mail, NatsError):
+            if self._converses:  # such a caller has failed its call, or can no longer cancel it
+                self.abort(AbortedError(str(mail)))
+        elif mail.data == PING:
+            return
+        elif mail.data == CANCEL or nobody_listens(mail):
+            self._abandon(AbortedError("The caller gave up."))
+        else:
+            seconds = _seconds(mail.data)
+        if self._answer is not None and not self._answer.done():
+            self._answer.set_result(seconds)
+
+    def note(self, data: bytes) -> None:
+        """Send progress, if the caller can tell that from a reply."""
+        if self._converses and not self.signal.aborted:
+            self._link.call(self._link.spawn, self._link.send_if_possible, self.reply_to + SIDE, data)
+
+
+class NatsService:
+    """A running server, as `serve` and `serve_tools` return it. It is a context manager that closes on exit."""
+
+    def __init__(self, service: "Service") -> None:
+        self._service = service
+        self._process = this_process()
+
+    def close(self, timeout: float | None = 30) -> None:
+        """Take no more requests, and answer those that have come. After `timeout`, abort the rest and say so to them.
+
+        From a handler it returns at once. In a forked child, where nothing serves, it does nothing.
+        """
+        timeout = check_timeout(timeout)
+        if self._process == this_process():
+            self._service.link.call(self._service.link.spawn, self._service.drain, timeout)
+            if not in_handler():
+                self._service.join(None if timeout is None else timeout + 5 * FAREWELL)
+
+    def wait(self, timeout: float | None = None) -> bool:
+        """Block until it is closed, as a server's main thread does. False if `timeout` passed first."""
+        return self._process != this_process() or self._service.ended.wait(check_timeout(timeout))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<NatsService on {self._service.subject!r}{', closed' if self._service.ended.is_set() else ''}>"
+
+
+class Service:
+    """`handle` makes a reply. `word_refusal(request, reason)` makes the body of a failure; without it, headers say it.
+
+    Both run on worker threads.
+    """
+
+    def __init__(
+        self,
+        link: Link,
+        owner: object,
+        subject: str,
+        handle: Callable[[Call], bytes | None],
+        word_refusal: Callable[[bytes, str], bytes] | None,
+        *,
+        queue: str,
+        max_workers: int,
+        max_queued: int,
+    ) -> None:
+        for name, value, least in (("max_workers", max_workers, 1), ("max_queued", max_queued, 0)):
+            if type(value) is not int or value < least:
+                raise ValueError(f"{name} must be a whole number, {least} or more, not {value!r}")
+        self.link, self.subject, self.queue = link, subject, queue
+        self._owner = owner  # a connection that nobody holds is closed, and this one is in use
+        self.ended = threading.Event()
+        self._handle, self._word_refusal = handle, word_refusal
+        self._capacity = max_workers + max_queued
+        self._slots, self._refusing = asyncio.Semaphore(max_workers), asyncio.Lock()
+        self._workers = Workers(link)
+        self._calls: set[Call] = set()  # admitted, and holding or waiting for a worker
+        self._bytes = 0
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._dropping = self._draining = self._cut_short = False
+        self._drained = asyncio.Event()
+        self._leaving: list[threading.Thread] = []
+
+    def start(self) -> NatsService:
+        self.link.set_up(partial(self.link.listen, self))
+        return NatsService(self)
+
+    def join(self, timeout: float | None) -> None:
+        if self.ended.wait(timeout):
+            for thread in self._leaving:
+                thread.join(FAREWELL)
+
+    async def receive(self, message: Msg) -> None:
+        if len(self._tasks) >= MAX_BACKLOG + self._capacity or self._bytes > 4 * MAX_BACKLOG_BYTES:
+            if not self._dropping:
+                log.warning("The server on %s is flooded, and drops messages until it catches up", self.subject)
+            self._dropping = True
+            return
+        call = Call(self.link, message)
+        if self._cut_short:
+            call.abort(AbortedError(_CLOSED))
+        # A message that nobody waits for cannot be refused, only lost, so it may queue.
+        if call.wants_reply and len(self._calls) >= self._capacity:
+            task = self.link.spawn(self._turn_away, call)
+        else:
+            self._calls.add(call)
+            task = self.link.spawn(self._attend, call)
+        self._bytes += len(call.data)
+        self._tasks.add(task)
+        task.add_done_callback(partial(self._forget, len(call.data)))
+
+    def _forget(self, size: int, task: asyncio.Task[None]) -> None:
+        self._tasks.discard(task)
+        self._bytes -= size
+        self._dropping &= bool(self._tasks)
+
+    async def _turn_away(self, call: Call) -> None:
+        with call:
+            await self._refuse(
+                call, 503, f"The server is busy with {self._capacity} requests, so this one did not run."
+            )
+
+    async def _attend(self, call: Call) -> None:
+        with call:
+            try:
+                reply = await self._work_on(call)
+                if reply is not None and call.wants_reply:
+                    await self.link.send(call.reply_to, reply)
+            except HandlerFailed as failure:
+                log.error("The handler of %s raised", self.subject, exc_info=failure.error)
+                await self._refuse(call, 500, describe(failure.error))
+            except TooLargeError as error:
+                log.warning("A reply on %s was not sent. %s", self.subject, error)
+                await self._refuse(call, 413, f"The request ran, but its reply was not sent. {error}")
+            except NatsError as error:
+                log.warning("A reply on %s was not sent. %s", self.subject, error)
+            except AgentError as reason:
+                if not call.abandoned:
+                    await self._refuse(
+                        call, 503, f"{reason} The request {'may have' if call.started else 'did not'} run."
+                    )
+
+    async def _work_on(self, call: Call) -> bytes | None:
+        """A call that is given up leaves the queue at once, but keeps its worker until the handler returns."""
+        reply = None
+        try:
+            async with asyncio.timeout(None) as call.waiting, self._slots:
+                await call.ask_to_start()
+                if call.is_wanted():
+                    reply = await self._workers.run(partial(self._start, call))
+        except TimeoutError:
+            pass
+        finally:
+            call.waiting = None
+            self._calls.remove(call)  # before the reply, so that its reader finds the place free
+        raise_if_aborted(call.signal)  # what a handler returns when told to stop is not its answer
+        return reply
+
+    def _start(self, call: Call) -> bytes | None:
+        call.started = True  # before the look at the signal, so that "did not run" is never wrong
+        if not call.is_wanted():
+            call.started = False
+            return None
+        try:
+            return self._handle(call)
+        except AgentError as error:
+            if error is not call.signal._reason:
+                raise
+            return None
+
+    async def _refuse(self, call: Call, code: int, reason: str) -> None:
+        if not call.wants_reply:
+            return
+        if self._word_refusal is None:
+            line = " ".join(reason[:500].split()).encode(errors="replace").decode()
+            await self.link.send_if_possible(call.reply_to, b"", "", {ERROR_HEADER: line, ERROR_CODE_HEADER: str(code)})
+            return
+        try:
+            async with self._refusing:  # it takes a thread, as it may run the user's codec
+                body = await self._workers.run(partial(self._word_refusal, call.data, reason))
+        except HandlerFailed as failure:
+            log.error("Could not encode an error for a caller on %s", self.subject, exc_info=failure.error)
+        else:
+            await self.link.send_if_possible(call.reply_to, body)
+
+    async def drain(self, timeout: float | None) -> None:
+        """Several may run at once, and the shortest `timeout` holds."""
+        first, self._draining = not self._draining, True
+        if first:
+            self.link.spawn(self._finish)
+        try:
+            async with asyncio.timeout(timeout):
+                await self._drained.wait()
+        except TimeoutError:
+            self._cut_short = True
+            for call in self._calls:
+                call.abort(AbortedError(_CLOSED), leave_handler=True)
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._drained.wait(), 2 * FAREWELL)
+            self._end()
+
+    async def _finish(self) -> None:
+        await self.link.unlisten(self)
+        while self._tasks:
+            await asyncio.wait(self._tasks)
+        with suppress(NatsError, TimeoutError):  # the process may exit next, so the replies must be out
+            await asyncio.wait_for(self.link.flush(), FAREWELL)
+        self._end()
+
+    def _end(self) -> None:
+        self.link.services.discard(self)
+        self._leaving += self._workers.close()
+        self._drained.set()
+        self.ended.set()

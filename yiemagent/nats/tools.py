@@ -1,0 +1,117 @@
+"""MCP on NATS: one JSON-RPC message a body, by request and reply on one subject, with no handshake."""
+
+import itertools
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import Any
+
+from ..errors import describe
+from ..events import Scope
+from ..mcp import protocol
+from ..mcp.client import BuiltInTransport
+from ..mcp.protocol import Json, call_error
+from ..mcp.server import PAGE_SIZE, ToolServer, as_request, id_of, report_progress
+from ..run import RunContext, check_timeout, log, raise_if_aborted
+from ..tools.definition import ToolsLike
+from .codec import Bodies, Codec
+from .connection import MAX_WORKERS, QUEUE_GROUP, NatsConnection, check_connection, check_subject
+from .service import Call, NatsService
+
+_PAGE_OVERHEAD = 256  # bytes around the tools in a listing
+
+
+class NatsTransport(BuiltInTransport):
+    """The MCP server on a subject. Closing it leaves the connection, which others may share, open."""
+
+    def __init__(
+        self, connection: NatsConnection, subject: str, *, timeout: float | None = 60, codec: Codec | None = None
+    ) -> None:
+        self._connection = check_connection(connection)
+        self._subject = check_subject(subject)
+        self._bodies = Bodies(codec)
+        self._ids = itertools.count(1)
+        self.timeout = check_timeout(timeout)
+
+    def __call__(self, method: str, params: Mapping[str, Any] | None = None, run: RunContext | None = None) -> Json:
+        message, run = as_request(next(self._ids), method, params, run), run or RunContext()
+        message["params"] = protocol.with_meta(
+            message["params"], protocol.modern_meta() | protocol.object_at(message, "params", "_meta")
+        )
+
+        def on_note(data: bytes) -> None:
+            with suppress(ValueError):  # progress is not worth a call
+                report_progress(self._bodies.decode(data), run)
+
+        try:
+            body = self._bodies.encode(message)
+            data = self._connection._request(
+                self._subject, body, self.timeout, run.signal, on_note, converse=method != "tools/list"
+            )
+        except Exception as error:
+            raise_if_aborted(run.signal)
+            raise call_error(str(error) or describe(error)) from error
+        return self._reply(data)
+
+    def _reply(self, data: bytes) -> Json:
+        try:
+            reply = self._bodies.decode(data)
+            if not isinstance(reply, dict):
+                raise ValueError(f"expected a JSON-RPC object, and got {protocol.cut(repr(reply), 100)}")
+        except ValueError as error:
+            raise call_error(f"Could not read the reply on {self._subject}: {error}") from error
+        return reply
+
+    def __repr__(self) -> str:
+        return f"NatsTransport({self._connection!r}, {self._subject!r})"
+
+
+def serve_tools(
+    connection: NatsConnection,
+    subject: str,
+    tools: ToolsLike,
+    *,
+    max_workers: int = MAX_WORKERS,
+    max_queued: int = 0,
+    queue: str = QUEUE_GROUP,
+    page_size: int = PAGE_SIZE,
+    codec: Codec | None = None,
+    event_sink: Callable[..., object] | None = None,
+    thread_scope: Scope | None = None,
+) -> NatsService:
+    """Serve tools over MCP until the returned server is closed. Servers with the same `queue` share the calls.
+
+    A request that finds `max_workers` running and `max_queued` waiting is refused at once. `thread_scope()` is called
+    and entered on the worker's thread, around each tool. `event_sink` gets each call's events on that thread, one at a
+    time; if it raises, that is logged.
+    """
+    server = ToolServer(tools, page_size=page_size, event_sink=event_sink, thread_scope=thread_scope)
+    bodies, link = Bodies(codec), check_connection(connection)._link()
+
+    def answer(call: Call) -> bytes | None:
+        if not call.wants_reply:
+            log.debug("A message on %s has no reply subject, and was ignored", subject)
+            return None
+        try:
+            message = bodies.decode(call.data)
+        except ValueError as error:
+            return bodies.encode(protocol.failure(None, protocol.PARSE_ERROR, f"Parse error: {error}"))
+        # Half, to leave room for a codec's envelope and its base64.
+        reply = server.answer(message, call.signal, lambda note: call.note(bodies.encode(note)), link.max_payload / 2)
+        return None if reply is None else bodies.encode(reply)
+
+    def refusal(data: bytes, reason: str) -> bytes:
+        id = None
+        with suppress(ValueError):
+            id = id_of(bodies.decode(data))
+        return bodies.encode(protocol.failure(id, protocol.INTERNAL_ERROR, reason))
+
+    group = check_subject(queue, "queue group")  # with none, each server would run each call
+    service = connection._service(subject, answer, refusal, group, max_workers, max_queued)
+    size, name = server.largest
+    link.set_up(link.connect)
+    if size + _PAGE_OVERHEAD > (limit := link.max_payload):
+        raise ValueError(
+            f"tool {name} cannot be listed: its definition has {size:,} bytes, and the broker's max_payload is "
+            f"{limit:,}. Shorten it, or raise that setting."
+        )
+    return service.start()
