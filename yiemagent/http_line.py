@@ -1,0 +1,237 @@
+"""The socket under an HTTP request: how a deadline bounds each wait on it, and how an abort ends that wait.
+
+The timeouts of requests bound one read each, and before the headers arrive it offers nothing to close.
+"""
+
+import _socket
+import errno
+import http.client
+import io
+import ipaddress
+import os
+import selectors
+import socket
+import threading
+import time
+from contextlib import suppress
+from contextvars import ContextVar
+from functools import cache
+from typing import Any
+
+from .fork import this_process
+from .run import AbortSignal, on_abort
+
+_CONNECT_SECONDS = 10.0  # for each of a host's addresses but the last, so that a dead one leaves time for the next
+_LAST_CONNECT_SECONDS = 30.0
+_SEND_SIZE = 2**18
+
+
+class Line:
+    """One request's hold on a socket, from before there is one until its connection is given back."""
+
+    def __init__(self, signal: AbortSignal | None, timeout: float | None) -> None:
+        self.signal = signal or AbortSignal()
+        self.timeout = timeout
+        self.deadline = None if timeout is None else time.monotonic() + timeout
+        self.sent = False
+        self._process = this_process()
+        self._lock = threading.RLock()
+        # A descriptor of our own. The connection's may be closed and its number reused at any time, is hidden
+        # during a TLS handshake, and would drop its encryption if it were shut down under a writer.
+        self._handle: _socket.socket | None = None
+        self._watch: on_abort | None = on_abort(self.signal, self._cut)
+        self._watch.__enter__()
+
+    def time_left(self, at_most: float | None = None) -> float | None:
+        """The timeout for the next wait. Raises `OSError` if there must be none."""
+        if self.signal.aborted or self._process != this_process():
+            raise ConnectionAbortedError("the request was given up")
+        if self.deadline is None:
+            return at_most
+        left = self.deadline - time.monotonic()
+        if left <= 0:
+            raise TimeoutError("timed out")
+        return left if at_most is None else min(left, at_most)
+
+    def shorten(self, seconds: float) -> None:
+        self.timeout = seconds
+        self.deadline = time.monotonic() + seconds
+
+    def hold(self, sock: Any) -> None:
+        """From now on an abort shuts `sock`. One that came earlier is seen by the next `time_left`."""
+        if self._handle is None:
+            self._handle = _socket.socket(fileno=_socket.dup(sock.fileno()))
+
+    def let_go(self) -> None:
+        """The connection may serve another request now, which this one's abort must not touch."""
+        if self._process == this_process():
+            with self._lock:
+                handle, self._handle = self._handle, None
+            if handle is not None:
+                handle.close()
+
+    def close(self) -> bool:
+        """End the request, and shut a socket that it still holds. False if there is nothing more to do."""
+        watch, self._watch = self._watch, None
+        if watch is None or self._process != this_process():
+            return False
+        watch.__exit__()
+        if self._handle is not None:
+            self._cut()  # closing alone tells the server nothing while a forked child has a copy
+            self.let_go()
+        return True
+
+    def _cut(self) -> None:
+        if self._process == this_process():
+            with self._lock, suppress(OSError):
+                if self._handle is not None:
+                    self._handle.shutdown(socket.SHUT_RDWR)
+
+
+# How a connection, deep inside urllib3, finds the request that it serves.
+LINE: ContextVar[Line] = ContextVar("yiemagent_line")
+
+
+class _TimedReader(io.RawIOBase):
+    def __init__(self, raw: Any, sock: Any, line: Line) -> None:
+        self._raw = raw
+        self._sock = sock
+        self._line = line
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> Any:
+        self._sock.settimeout(self._line.time_left())
+        return self._raw.readinto(buffer)
+
+    def close(self) -> None:
+        # A reply closes its reader before urllib3 takes the connection back. So does a proxy's answer to CONNECT.
+        if self._line.sent:
+            self._line.let_go()
+        self._raw.close()
+        super().close()
+
+
+class _TimedResponse(http.client.HTTPResponse):
+    def __init__(self, sock: Any, *args: Any, **kwargs: Any) -> None:
+        super().__init__(sock, *args, **kwargs)
+        self.fp = io.BufferedReader(_TimedReader(self.fp.detach(), sock, LINE.get()))
+
+
+@cache
+def cuttable(base: Any) -> type:
+    """A subclass of one of urllib3's connection classes that obeys the current `Line`."""
+
+    class Connection(base):  # type: ignore[misc]
+        response_class = _TimedResponse
+        _connecting = False
+
+        def connect(self) -> None:
+            self._connecting = True
+            try:
+                super().connect()
+            finally:
+                self._connecting = False
+
+        def _new_conn(self) -> Any:
+            line = LINE.get()
+            if hasattr(self, "_socks_options"):  # PySocks connects by itself, so only the deadline applies
+                self.timeout = line.time_left(_LAST_CONNECT_SECONDS)
+                sock = super()._new_conn()
+            else:
+                sock = _connect(self._dns_host.strip("[]"), self.port, line)
+            self.sock = sock  # so that urllib3 closes it if the next lines raise
+            line.hold(sock)
+            sock.settimeout(line.time_left())  # bounds a TLS handshake as a whole
+            return sock
+
+        def send(self, data: bytes) -> None:
+            line = LINE.get()
+            if self.sock is None:
+                self.connect()
+            line.hold(self.sock)
+            view = memoryview(data)
+            for start in range(0, len(view), _SEND_SIZE):
+                self.sock.settimeout(line.time_left())
+                line.sent = not self._connecting
+                self.sock.sendall(view[start : start + _SEND_SIZE])
+
+    return Connection
+
+
+def _connect(host: str, port: int, line: Line) -> socket.socket:
+    *others, last = _look_up(host, port, line)
+    for address in others:
+        with suppress(OSError):
+            return _connect_to(address, line, _CONNECT_SECONDS)
+    return _connect_to(last, line, _LAST_CONNECT_SECONDS)
+
+
+def _connect_to(address: Any, line: Line, patience: float) -> socket.socket:
+    family, kind, protocol, _, target = address
+    timeout = line.time_left(patience)
+    sock = socket.socket(family, kind, protocol)
+    try:
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        sock.setblocking(False)
+        code = sock.connect_ex(target)
+        if code in (errno.EINPROGRESS, errno.EWOULDBLOCK):
+            _wait_until_writable(sock, line, timeout)
+            code = sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
+        if code:
+            raise OSError(code, os.strerror(code))
+    except BaseException:
+        sock.close()
+        raise
+    return sock
+
+
+def _wait_until_writable(sock: socket.socket, line: Line, timeout: float | None) -> None:
+    # Not every system lets a shutdown end a connect, so the abort comes by a second socket.
+    ear, bell = socket.socketpair()
+
+    def ring() -> None:
+        if line._process == this_process():
+            bell.send(b"!")
+
+    with ear, bell, selectors.DefaultSelector() as selector, on_abort(line.signal, ring):
+        selector.register(sock, selectors.EVENT_WRITE)
+        selector.register(ear, selectors.EVENT_READ)
+        if not selector.select(timeout):
+            raise TimeoutError("timed out")
+    line.time_left()
+
+
+def _look_up(host: str, port: int, line: Line) -> list[Any]:
+    if _is_literal(host):
+        return socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+    # Nothing interrupts the resolver, so it gets a thread, which ends when the resolver answers or gives up.
+    outcome: list[Any] = []
+    done = threading.Event()
+
+    def resolve() -> None:
+        try:
+            outcome.append(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))
+        except Exception as error:
+            outcome.append(error)
+        done.set()
+
+    thread = threading.Thread(target=resolve, name="yiemagent-lookup", daemon=True)
+    thread.start()
+    with on_abort(line.signal, done.set):
+        done.wait(line.time_left())
+    if not outcome:
+        raise TimeoutError("the name lookup timed out")
+    thread.join()
+    if isinstance(outcome[0], Exception):
+        raise outcome[0]
+    return list(outcome[0])
+
+
+def _is_literal(host: str) -> bool:
+    try:
+        ipaddress.ip_address(host)
+    except ValueError:
+        return host == "localhost"
+    return True

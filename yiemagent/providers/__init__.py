@@ -1,0 +1,7 @@
+"""The built-in clients. Each is an `llm_call`."""
+
+from .anthropic import AnthropicMessages
+from .fallback import Fallback
+from .openai import OpenAIChat
+
+__all__ = ["AnthropicMessages", "Fallback", "OpenAIChat"]

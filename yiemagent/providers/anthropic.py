@@ -1,0 +1,30 @@
+"""The client for Anthropic's Messages API."""
+
+import os
+
+from ..http import check_headers
+from ..wire.anthropic import AnthropicEncoder
+from .over_http import HttpChatClient
+
+
+class AnthropicMessages(HttpChatClient):
+    """An `llm_call` for Anthropic's Messages API, with the arguments of `OpenAIChat`.
+
+    `base_url` and `api_key` default to `ANTHROPIC_BASE_URL` and `ANTHROPIC_API_KEY`. The API requires `max_tokens`:
+    without that option it is the `LLMModel`'s, or else 8,192 on top of any budget for thinking.
+    """
+
+    _api = "anthropic"
+    _encoder = AnthropicEncoder
+    _prefix = "ANTHROPIC"
+    _default_url = "https://api.anthropic.com"
+
+    def _path(self, base: str) -> str:
+        return base.removesuffix("/messages").removesuffix("/v1") + "/v1/messages"
+
+    def _headers_for(self, key: str) -> dict[str, str]:
+        headers = {"anthropic-version": "2023-06-01"}
+        if key:
+            return headers | {"x-api-key": key}
+        token = os.environ.get("ANTHROPIC_AUTH_TOKEN", "").strip()
+        return headers | check_headers({"authorization": f"Bearer {token}"} if token else {})

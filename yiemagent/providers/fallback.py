@@ -1,0 +1,85 @@
+"""Several models as one `llm_call`."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+from ..errors import ContextOverflowError, LLMError
+from ..models import NO_USAGE, LLMModel
+from ..run import RunContext, log, raise_if_aborted, with_run
+from ..wire.calling import PLAIN_CALL, Caller, call_model, models_of
+from ..wire.failures import to_error
+from ..wire.reading import Reading
+from ..wire.request import Json
+from ..wire.turn import Turn
+
+
+class Fallback(Caller):
+    """An `llm_call` that tries each of its members in order, for each turn, until one answers.
+
+    Any `LLMError` passes the turn on, unless text has reached the caller. The agent's `Retry` repeats the whole round.
+    """
+
+    def __init__(self, first: Callable[..., Any], *others: Callable[..., Any]) -> None:
+        self._members = (first, *others)
+        self._adapted = [with_run(member, "each member of a Fallback") for member in self._members]
+
+    def __repr__(self) -> str:
+        # The repr of a user's callable, such as a `partial`, may show a key.
+        names = [repr(member) if isinstance(member, Caller) else "<callable>" for member in self._members]
+        return f"Fallback({', '.join(names)})"
+
+    def __call__(self, request: Json, *, run: RunContext | None = None) -> Any:
+        """Return the reply of the first member that does not raise."""
+        outer = PLAIN_CALL.get()
+        run = run or (outer.turn.run if outer else RunContext())
+        errors = []
+        for member in self._adapted:
+            try:
+                return member(copy.deepcopy(request), run=run)
+            except Exception as error:
+                raise_if_aborted(run.signal)
+                errors.append(error if isinstance(error, LLMError) else to_error(error, "llm_call"))
+        raise _all_failed(errors)
+
+    def _models(self) -> tuple[LLMModel | None, ...]:
+        return tuple(model for member in self._members for model in models_of(member))
+
+    def _call(self, turn: Turn, place: str) -> Reading:
+        errors = []
+        model, request, spent = turn.model, turn.request, NO_USAGE
+        for position, member in enumerate(self._members):
+            # The agent's model stands for the first member, and for any other that has no name of its own.
+            other = position and model and all(own and own.id != model.id for own in models_of(member))
+            turn.model = None if other else model
+            turn.request = request if request is None or isinstance(member, Caller) else copy.deepcopy(request)
+            try:
+                return (yield from call_model(member, turn, f"{place}/{position}" if position else place))
+            except LLMError as error:
+                if turn.shown:
+                    raise
+                log.warning("Model %d of %d failed: %s", position + 1, len(self._members), error)
+                errors.append(error)
+            finally:
+                turn.usage = spent = spent + turn.usage
+                turn.request = request
+        raise _all_failed(errors)
+
+
+def _all_failed(errors: list[LLMError]) -> LLMError:
+    """One error that names them all, of the kind that gives the loop its best chance: shrink, else wait, else fail."""
+    if len(errors) == 1:
+        return errors[0]
+    message = "Every model failed. " + " ".join(f"({number}) {error}" for number, error in enumerate(errors, 1))
+    overflows = [error for error in errors if isinstance(error, ContextOverflowError)]
+    transient = [error for error in errors if error.retryable]
+    failure: LLMError
+    if overflows:
+        chosen: LLMError = (widest := max(overflows, key=lambda error: error._window or 0))
+        failure = overflow = ContextOverflowError(message, status=widest.status)
+        overflow._window, overflow._tokens = widest._window, widest._tokens
+    else:
+        chosen = min(transient, key=lambda error: error.retry_after or 0) if transient else errors[-1]
+        failure = LLMError(message, status=chosen.status, retryable=chosen.retryable, retry_after=chosen.retry_after)
+    failure.__cause__ = chosen
+    return failure

@@ -1,0 +1,233 @@
+"""Requests as bytes that the common servers accept. An encoder takes messages one by one, and encodes each once."""
+
+import hashlib
+import json
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any
+
+from ..jsonable import to_json
+from ..messages import AssistantMessage, Message, ToolResultMessage
+from ..models import LLMModel, ToolSpec
+from .draft import CALL_FIELDS, REASONING_FIELDS, SEALED_FIELDS
+from .request import Json, blocks_of, format_message, sources_of, text_in, tool_json, well_formed, with_opaque
+
+SHORT_IDS = "short ids"  # among what a server refuses: any call id but nine letters and digits
+NO_IMAGE = "[An image was left out: this model does not take images.]"
+
+_MISTRAL = re.compile(r"(?i)(mis|mix|codes|devs|magis|minis|pix)tral")
+_OPAQUE = frozenset((*REASONING_FIELDS, *SEALED_FIELDS))
+_encode = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode
+
+
+def to_bytes(value: Any) -> bytes:
+    try:
+        text = _encode(value)
+    except TypeError:
+        text = to_json(value)
+    try:
+        return text.encode()
+    except UnicodeEncodeError:  # and escaping a lone surrogate would only make the server's parser refuse it
+        return well_formed(text).encode()
+
+
+class Encoder(ABC):
+    """The messages of a request to one model, which grow as a run goes on."""
+
+    def __init__(self, model: LLMModel, origin: str, refuses: frozenset[str]) -> None:
+        self.model = model
+        self.origin = origin
+        self.refuses = refuses
+        self.history: tuple[Message, ...] = ()
+        self.sent: set[str] = set()  # the names of optional fields in what was encoded
+        self._encoded = bytearray()
+        self._ids: dict[str, list[str]] = {}  # the wire's ids for the calls that await their results
+        self._used_ids: set[str] = set()
+        self._tools: tuple[tuple[ToolSpec, ...], bytes] = ((), b"")
+
+    def extend(self, messages: tuple[Message, ...]) -> bool:
+        """Encode what `messages` adds. False if they do not begin with those that were encoded before."""
+        known = len(self.history)
+        if messages[:known] != self.history:  # tuples compare by identity first, so this is no pass in Python
+            return False
+        for message in messages[known:]:
+            if entry := format_message(message):
+                self._add_from(entry, message)
+        self.history = messages
+        return True
+
+    def add_entries(self, entries: list[Json], history: tuple[Message, ...]) -> Any:
+        """Encode the messages of a request that user code made, and return its system prompt."""
+        system = []
+        for entry, message in zip(entries, sources_of(entries, history), strict=True):
+            if entry["role"] in ("system", "developer"):
+                system += blocks_of(entry["content"])
+            else:
+                self._add_from(entry, message)
+        return self._system_from(system)
+
+    def _system_from(self, blocks: list[Json]) -> Any:
+        return "\n\n".join(block["text"] for block in blocks)
+
+    def _add_from(self, entry: Json, message: Message | None) -> None:
+        own = isinstance(message, AssistantMessage) and message.origin == self.origin
+        if own and isinstance(message, AssistantMessage):
+            entry = with_opaque(entry, message)
+        self._add(entry, own=own, failed=isinstance(message, ToolResultMessage) and message.is_error)
+
+    def tools(self, tools: Mapping[str, ToolSpec]) -> bytes:
+        offered = tuple(tools.values())
+        if offered != self._tools[0]:
+            self._tools = offered, b",".join([tool._once(self._tool_bytes) for tool in offered])
+        return self._tools[1]
+
+    def given_tools(self, tools: list[Json]) -> bytes:
+        return b",".join([to_bytes(self._tool(tool)) for tool in tools])
+
+    @classmethod
+    def _tool_bytes(cls, tool: ToolSpec) -> bytes:
+        return to_bytes(cls._tool(json.loads(tool._once(tool_json))))
+
+    def _call_id(self, given: str, *, acceptable: bool) -> str:
+        """The id for a call on the wire. A replacement is the same in each request, to keep prompt caches warm."""
+        wire_id = given
+        while not acceptable:
+            wire_id = hashlib.sha256(to_bytes([wire_id, len(self._used_ids)])).hexdigest()[:9]
+            acceptable = wire_id not in self._used_ids
+        self._used_ids.add(wire_id)
+        self._ids.setdefault(given, []).append(wire_id)
+        return wire_id
+
+    def _result_id(self, given: str) -> str:
+        return waiting.pop(0) if (waiting := self._ids.get(given)) else given
+
+    def _visible(self, content: Any) -> list[Json]:
+        blocks = blocks_of(content)
+        if "image" in self.model.input:
+            return blocks
+        return [{"type": "text", "text": NO_IMAGE} if block.get("type") == "image_url" else block for block in blocks]
+
+    @staticmethod
+    def _arguments(given: Any) -> tuple[str, Json]:
+        """A replayed call's arguments as text and as an object. Servers parse them, and fail on any but an object."""
+        try:
+            value = json.loads(given) if isinstance(given, str) else given
+            if isinstance(value, dict):
+                text = _encode(value)
+                return given if isinstance(given, str) else text, value
+        except (ValueError, RecursionError):
+            pass
+        return "{}", {}
+
+    @staticmethod
+    @abstractmethod
+    def _tool(tool: Json) -> Json:
+        """A formatted tool in this wire's form."""
+
+    @abstractmethod
+    def _add(self, entry: Json, *, own: bool, failed: bool) -> None:
+        """Encode a formatted message. `own`: this model wrote it. `failed`: it is the result of a failed call."""
+
+    @abstractmethod
+    def body(self, system: Any, tools: bytes, options: Json) -> bytes:
+        """The whole request, with `tools` from `tools` or `given_tools`. Messages can still be added after it."""
+
+
+class OpenAIEncoder(Encoder):
+    # Mistral refuses a user message straight after a tool's.
+    _BRIDGE = b',{"role":"assistant","content":"Noted."}'
+
+    def __init__(self, model: LLMModel, origin: str, refuses: frozenset[str]) -> None:
+        super().__init__(model, origin, refuses)
+        self._short_ids = SHORT_IDS in refuses or bool(_MISTRAL.search(origin))
+        self._after_tool = False
+        self._images: list[Json] = []  # from the current batch's results; only a user message may hold them
+
+    @staticmethod
+    def _tool(tool: Json) -> Json:
+        return tool
+
+    def _add(self, entry: Json, *, own: bool, failed: bool) -> None:
+        if entry["role"] == "tool":
+            self._encoded += b"," + to_bytes(self._result(entry))
+            self._after_tool = True
+            return
+        message = self._assistant(entry, own) if entry["role"] == "assistant" else self._user(entry)
+        if message is None:
+            return
+        if message["role"] == "user" and self._images:  # some templates refuse two user messages in a row
+            message["content"] = self._images + blocks_of(message["content"])
+            self._images = []
+        bridge = self._BRIDGE if self._after_tool and message["role"] == "user" else self._shown_images()
+        self._encoded += bridge + b"," + to_bytes(message)
+        self._after_tool, self._images = False, []
+
+    def _shown_images(self) -> bytes:
+        return self._BRIDGE + b"," + to_bytes({"role": "user", "content": self._images}) if self._images else b""
+
+    def _user(self, entry: Json) -> Json:
+        return entry | {"content": _plain_if_text(self._visible(entry.get("content")))}
+
+    def _result(self, entry: Json) -> Json:
+        blocks = self._visible(entry.get("content"))
+        call_id, text = self._result_id(entry["tool_call_id"]), text_in(blocks)
+        if images := [block for block in blocks if block.get("type") != "text"]:
+            self._images += [{"type": "text", "text": f"From the result of the tool call {call_id}:"}, *images]
+            text = f"{text}\n[The result's images follow in the next user message.]".lstrip()
+        return entry | {"tool_call_id": call_id, "content": text or "(no output)"}
+
+    def _assistant(self, entry: Json, own: bool) -> Json | None:
+        content, calls = entry.get("content"), entry.get("tool_calls")
+        if not isinstance(content, str | None):
+            unwanted = ("image_url", "thinking", "redacted_thinking") if "thinking" in self.refuses else ("image_url",)
+            content = _plain_if_text([part for part in blocks_of(content) if part.get("type") not in unwanted]) or None
+            if isinstance(content, list):
+                self.sent.add("thinking")
+        if not calls and not entry.get("function_call") and not (content and text_in(content).strip()):
+            return None
+        message = self._without_refused(entry, _OPAQUE) | {"content": content}
+        message.pop("tool_calls", None)
+        if calls:
+            message.pop("function_call", None)
+            self._ids.clear()
+            message["tool_calls"] = [self._call(call, own) for call in calls]
+        return message
+
+    def _call(self, call: Json, own: bool) -> Json:
+        given = call.get("id") or ""
+        if self._short_ids and (not own or SHORT_IDS in self.refuses):
+            acceptable = len(given) == 9 and given.isascii() and given.isalnum() and given not in self._used_ids
+        else:  # OpenAI takes 40 characters at most
+            acceptable = own or (0 < len(given) <= 40 and given not in self._ids)
+        function = call["function"] | {"arguments": self._arguments(call["function"].get("arguments"))[0]}
+        fixed = {"id": self._call_id(given, acceptable=acceptable), "type": "function", "function": function}
+        return self._without_refused(call, CALL_FIELDS) | fixed
+
+    def _without_refused(self, fields: Json, optional: Any) -> Json:
+        kept = {name: value for name, value in fields.items() if value is not None and name not in self.refuses}
+        self.sent.update(kept.keys() & optional)
+        return kept
+
+    def body(self, system: Any, tools: bytes, options: Json) -> bytes:
+        if not tools:
+            options = {name: value for name, value in options.items() if name not in _ONLY_WITH_TOOLS}
+        if options.pop("stream", False):
+            options["stream"] = True
+            if "stream_options" not in self.refuses and "stream_options" not in options:
+                options["stream_options"] = {"include_usage": True}
+                self.sent.add("stream_options")
+        else:
+            options.pop("stream_options", None)
+        first = to_bytes({"role": "system", "content": system}) if system else b""
+        messages = (first, self._encoded if first else self._encoded[1:], self._shown_images())
+        ending = (b'],"tools":[', tools, b"]}") if tools else (b"]}",)
+        return b"".join((to_bytes(options)[:-1], b',"messages":[', *messages, *ending))
+
+
+_ONLY_WITH_TOOLS = ("tool_choice", "parallel_tool_calls")
+
+
+def _plain_if_text(blocks: list[Json]) -> str | list[Json]:
+    """Several servers take only a string, unless there is more than text to send."""
+    return text_in(blocks) if all(block.get("type") == "text" and len(block) == 2 for block in blocks) else blocks
