@@ -31,6 +31,7 @@ Mail: TypeAlias = Msg | NatsError
 MAX_BACKLOG = 10_000  # messages that wait, to be sent or to be handled
 MAX_BACKLOG_BYTES = 64 * 2**20
 SIDE = "_"  # added to a reply subject, for all that is not the reply
+CANCEL = b"cancel"
 CLOSED = "The NATS connection is closed; make a new NatsConnection."
 _DENIED = re.compile(r'permissions violation for (publish|subscription) to "(.*?)"', re.IGNORECASE)
 
@@ -232,6 +233,8 @@ class Link:
     async def _route(self, message: Msg) -> None:
         if box := self.boxes.get(message.subject.removesuffix(SIDE)):
             box.deliver(message)
+        elif message.reply and message.subject.endswith(SIDE):  # a server asks to start what nobody waits for
+            await self.send_if_possible(message.reply, CANCEL)
 
     def _connected(self) -> Client:
         if self._client is None or not self._client.is_connected:

@@ -20,13 +20,13 @@ from nats.aio.msg import Msg
 
 from ..limits import backoff
 from .errors import NatsError, NoRespondersError, RefusedError
-from .link import MAX_BACKLOG, SIDE, Link, Mail, Mailbox
+from .link import CANCEL, MAX_BACKLOG, SIDE, Link, Mail, Mailbox
 from .loop import Wait
 
 CALLER_HEADER = "Yiemagent-Caller"
 TIMEOUT_HEADER = "Yiemagent-Timeout"
 ERROR_HEADER, ERROR_CODE_HEADER = "Nats-Service-Error", "Nats-Service-Error-Code"  # as NATS's service API has them
-CANCEL, PING = b"cancel", b"ping"
+PING = b"ping"
 
 _SETTLING = 2.0  # seconds after a reconnect in which the servers may still be on their way back
 _LAST_CALL = 0.1  # seconds that a server needs from our "yes" to its start

@@ -15,9 +15,9 @@ from ..errors import AbortedError, AgentError, AgentTimeoutError, describe
 from ..fork import this_process
 from ..run import AbortSignal, check_timeout, log, raise_if_aborted
 from .errors import NatsError, RefusedError, TooLargeError
-from .link import MAX_BACKLOG, MAX_BACKLOG_BYTES, SIDE, Link, Mail, Mailbox
+from .link import CANCEL, MAX_BACKLOG, MAX_BACKLOG_BYTES, SIDE, Link, Mail, Mailbox
 from .loop import FAREWELL
-from .request import CALLER_HEADER, CANCEL, ERROR_CODE_HEADER, ERROR_HEADER, PING, TIMEOUT_HEADER, nobody_listens
+from .request import CALLER_HEADER, ERROR_CODE_HEADER, ERROR_HEADER, PING, TIMEOUT_HEADER, nobody_listens
 from .workers import HandlerFailed, Workers, in_handler
 
 _PATIENCE = 10.0  # seconds for which a silent caller may keep a worker waiting

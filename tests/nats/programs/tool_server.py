@@ -29,7 +29,7 @@ def work(key: str, run: RunContext, seconds: float = 0) -> str:
 def get_weather(city: str) -> str:
     """Get the current weather in a city."""
     note(city)
-    return f"It is 33 degrees and sunny in {city}."
+    return "Sunny, 33C"
 
 
 server = serve_tools(NatsConnection(url), "tools", [work])
