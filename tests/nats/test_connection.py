@@ -248,6 +248,32 @@ def test_calls_in_flight_fail_when_the_connection_ends(nats_server, connect, gat
         call.result(SOON)
 
 
+def test_closing_a_callers_connection_signals_the_handler(connect, gate):
+    connect().serve("hold", lambda data, run: gate.hold(run) and None)
+    connection = connect()
+    in_background(connection.request, "hold", timeout=None)
+    served = gate.next()
+    connection.close()
+    assert served.signal.wait(SOON)
+
+
+def test_what_was_published_is_at_the_broker_even_behind_a_full_socket(nats_server, connect):
+    connection = connect()
+    connection.publish("hello")
+    with Peer(nats_server) as peer:
+        peer.subscribe("last")
+        nats_server.pause()
+        for _ in range(20):
+            with pytest.raises(AgentTimeoutError):
+                connection.publish("big", b"x" * 10**6, timeout=0.01)
+        last = in_background(connection.publish, "last", "word", timeout=None)
+        with pytest.raises(TimeoutError):
+            last.result(0.1)
+        nats_server.resume()
+        last.result(SOON)
+        assert peer.received() == [("", b"word")]
+
+
 def test_a_request_made_in_an_outage_fails_and_never_runs(nats_server, connect):
     ran, connection = [], connect()
     connection.serve("log", ran.append)
@@ -351,7 +377,11 @@ def test_a_process_exits_in_silence_with_a_hung_handler_and_sends_its_last_event
         peer.subscribe("events")
         done = run_program("leaving", nats_server.url)
         assert (done.stderr, done.returncode) == ("", 0)
-        assert {json.loads(body)["run_id"] for _, body in peer.received()} == {"dropped", "kept"}
+        assert {json.loads(body)["run_id"] for _, body in peer.received()} == {
+            "dropped",
+            "kept",
+            "after the main thread",
+        }
 
 
 def test_a_handler_may_close_its_own_connection(connect):

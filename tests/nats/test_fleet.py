@@ -54,6 +54,15 @@ def test_a_caller_learns_of_its_servers_death_before_the_deadline(nats_server, c
         call.result(SOON)
 
 
+def test_a_server_that_closes_on_sigterm_answers_before_it_exits(nats_server, connect, program, journal):
+    server = program("tool_server", nats_server.url, journal).ready()
+    call = in_background(MCPClient(NatsTransport(connect(), "tools")).call_tool, "work", {"key": "k", "seconds": 0.3})
+    eventually(lambda: starts_in(journal))
+    server.process.terminate()
+    assert call.result(SOON).text.startswith("k by")
+    assert server.process.wait(SOON) == 0
+
+
 def test_three_servers_and_32_callers_outlive_a_kill_and_a_broker_restart(nats_server, connect, program, journal):
     timeout = 2
     servers = [program("tool_server", nats_server.url, journal) for _ in range(3)]

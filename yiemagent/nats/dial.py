@@ -26,6 +26,14 @@ _DEFAULTS = {"connect_timeout": 2, "reconnect_time_wait": 1, "ping_interval": 10
 _CALLBACKS = re.compile(r"(error|disconnected|closed|discovered_server|reconnected|lame_duck_mode)_cb|.*_handler")
 
 
+class _Client(Client):
+    async def flush(self, timeout: int = 10) -> None:
+        """nats-py's ping overtakes what it has yet to write, so its answer alone proves nothing about that."""
+        if self.pending_data_size:
+            await super().flush(timeout)
+        await super().flush(timeout)
+
+
 @frozen
 class Address:
     url: str  # without credentials, so it may be shown
@@ -101,7 +109,7 @@ class Dialer:
     async def _connect(
         self, address: Address, on_error: Callable[[Exception], Awaitable[None]], on_loss: Callable[[Client], None]
     ) -> Client:
-        client, connected = Client(), False
+        client, connected = _Client(), False
 
         async def report(error: Exception) -> None:
             if not connected:

@@ -123,8 +123,8 @@ class Link:
         finally:
             wait.over = True
             self._waits.discard(wait)
-            if wait.task is not None:
-                self.call(wait.task.cancel)
+            if (task := wait.task) is not None:
+                self.call(task.cancel)
 
     def set_up(self, work: Callable[[], Awaitable[None]]) -> None:
         """`run`, with time enough to try every broker."""
@@ -371,6 +371,8 @@ class Link:
         self._ending = True
         for wait in tuple(self._waits):
             wait.over = True
+            if wait.task is not None:
+                wait.task.cancel()  # here, so that its "cancel" goes out before we hang up
             wait.mail.put(
                 ("error", RefusedError("The NATS connection was closed during the call, which may have run."))
             )

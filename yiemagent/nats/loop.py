@@ -5,10 +5,12 @@ import atexit
 import math
 import queue
 import selectors
+import socket
 import sys
 import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import Future
 from contextlib import suppress
 from contextvars import Context
 from typing import Any, Protocol
@@ -43,6 +45,22 @@ def finite(seconds: float) -> float | None:
     return None if seconds >= threading.TIMEOUT_MAX / 2 else seconds
 
 
+class _Loop(asyncio.SelectorEventLoop):
+    async def getaddrinfo(self, host: Any, port: Any, **hints: Any) -> Any:
+        """On a daemon thread. asyncio's pool holds up the exit, and takes no work once the main thread has ended."""
+        found: Future[Any] = Future()
+        found.set_running_or_notify_cancel()
+
+        def resolve() -> None:
+            try:
+                found.set_result(socket.getaddrinfo(host, port, **hints))
+            except Exception as error:
+                found.set_exception(error)
+
+        threading.Thread(target=resolve, name="yiemagent-nats-resolver", daemon=True).start()
+        return await asyncio.wrap_future(found)
+
+
 class LoopThread:
     def __init__(self) -> None:
         self.ended = threading.Event()
@@ -51,7 +69,7 @@ class LoopThread:
         # Not epoll, whose state a forked child shares: the child's finalizers would take our sockets out of it.
         selector = getattr(selectors, "PollSelector", selectors.SelectSelector)()
         self._select, selector.select = selector.select, self._select_in_own_process  # type: ignore[method-assign]
-        self.loop = asyncio.SelectorEventLoop(selector)
+        self.loop = _Loop(selector)
         self.loop.set_exception_handler(self._report)
 
     def call(self, function: Callable[..., object], *arguments: Any) -> None:

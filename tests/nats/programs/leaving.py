@@ -14,3 +14,15 @@ entered.wait()
 NatsEventSink(NatsConnection(sys.argv[1]), "events")(RunEndEvent(run_id="dropped"))
 sink = NatsEventSink(NatsConnection(sys.argv[1]), "events")
 sink(RunEndEvent(run_id="kept"))
+
+
+def go_on():
+    threading.main_thread().join()
+    with NatsConnection(sys.argv[1].replace("127.0.0.1", "localhost")) as late:
+        late.publish("events", {"run_id": "after the main thread"})
+
+
+if sys.version_info[:2] != (3, 12):  # whose first releases start no thread once the main one has ended
+    threading.Thread(target=go_on).start()
+else:
+    sink(RunEndEvent(run_id="after the main thread"))

@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import sys
 import time
 
@@ -34,5 +35,6 @@ def get_weather(city: str) -> str:
 
 server = serve_tools(NatsConnection(url), "tools", [work])
 serve_tools(NatsConnection(url), "weather", [get_weather])
+signal.signal(signal.SIGTERM, lambda *_: server.close())
 print("ready", flush=True)
 server.wait()
