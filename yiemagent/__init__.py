@@ -1,0 +1,155 @@
+"""An LLM tool-calling loop for blocking Python."""
+
+import logging
+
+from .agent import YiemAgent
+from .api import (
+    Ticket,
+    abort_agent,
+    ask_agent,
+    follow_up,
+    prompt_agent,
+    resume_agent,
+    rewind_agent,
+    stop_agent,
+    stream_agent,
+    take_response,
+)
+from .errors import (
+    AbortedError,
+    AgentBusyError,
+    AgentError,
+    AgentStoppedError,
+    AgentTimeoutError,
+    ApprovalPendingError,
+    ConflictError,
+    ContextOverflowError,
+    LimitError,
+    LLMError,
+    MCPError,
+    OutputError,
+)
+from .events import (
+    ErrorEvent,
+    Event,
+    ReasoningDeltaEvent,
+    RetryEvent,
+    RunEndEvent,
+    RunStartEvent,
+    TextDeltaEvent,
+    ToolExecEndEvent,
+    ToolExecStartEvent,
+    ToolExecUpdateEvent,
+    TurnEndEvent,
+    TurnStartEvent,
+)
+from .history import dump_messages, load_messages
+from .limits import Limits, Retry
+from .loop import format_msg_for_llm, prepare_context
+from .messages import (
+    AgentToolCall,
+    AssistantMessage,
+    AssistantMessageToolCall,
+    ImageContent,
+    Message,
+    ReasoningContent,
+    TextContent,
+    ToolResultMessage,
+    UserMessage,
+)
+from .models import LLMModel, LLMUsage, ModelCost
+from .providers import AnthropicMessages, Fallback, OpenAIChat
+from .results import AgentToolResult, PendingCall, Response
+from .run import AbortSignal, RunContext
+from .tools.definition import AgentTool, tool
+from .tools.outcomes import (
+    AfterToolCallContext,
+    AgentToolCallBatch,
+    BeforeToolCallContext,
+    BeforeToolCallResult,
+    ExecutedOutcome,
+    FinalizedOutcome,
+    ImmediateOutcome,
+    PreparedToolCall,
+)
+from .tools.state import AgentContext, AgentState
+from .version import __version__
+
+__all__ = [
+    "AbortSignal",
+    "AbortedError",
+    "AfterToolCallContext",
+    "AgentBusyError",
+    "AgentContext",
+    "AgentError",
+    "AgentState",
+    "AgentStoppedError",
+    "AgentTimeoutError",
+    "AgentTool",
+    "AgentToolCall",
+    "AgentToolCallBatch",
+    "AgentToolResult",
+    "AnthropicMessages",
+    "ApprovalPendingError",
+    "AssistantMessage",
+    "AssistantMessageToolCall",
+    "BeforeToolCallContext",
+    "BeforeToolCallResult",
+    "ConflictError",
+    "ContextOverflowError",
+    "ErrorEvent",
+    "Event",
+    "ExecutedOutcome",
+    "Fallback",
+    "FinalizedOutcome",
+    "ImageContent",
+    "ImmediateOutcome",
+    "LLMError",
+    "LLMModel",
+    "LLMUsage",
+    "LimitError",
+    "Limits",
+    "MCPError",
+    "Message",
+    "ModelCost",
+    "OpenAIChat",
+    "OutputError",
+    "PendingCall",
+    "PreparedToolCall",
+    "ReasoningContent",
+    "ReasoningDeltaEvent",
+    "Response",
+    "Retry",
+    "RetryEvent",
+    "RunContext",
+    "RunEndEvent",
+    "RunStartEvent",
+    "TextContent",
+    "TextDeltaEvent",
+    "Ticket",
+    "ToolExecEndEvent",
+    "ToolExecStartEvent",
+    "ToolExecUpdateEvent",
+    "ToolResultMessage",
+    "TurnEndEvent",
+    "TurnStartEvent",
+    "UserMessage",
+    "YiemAgent",
+    "__version__",
+    "abort_agent",
+    "ask_agent",
+    "dump_messages",
+    "follow_up",
+    "format_msg_for_llm",
+    "load_messages",
+    "prepare_context",
+    "prompt_agent",
+    "resume_agent",
+    "rewind_agent",
+    "stop_agent",
+    "stream_agent",
+    "take_response",
+    "tool",
+]
+
+logging.getLogger(__name__).addHandler(logging.NullHandler())

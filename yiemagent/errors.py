@@ -1,5 +1,7 @@
 """Every error that a run can end in."""
 
+from typing import Any
+
 from .models import NO_USAGE, LLMUsage
 
 
@@ -32,7 +34,12 @@ class ContextOverflowError(LLMError):
 
 
 class MCPError(AgentError):
-    """A tool server could not be reached, or answered with an error."""
+    """A tool server could not be reached, or answered with an error, whose `code` and `data` are then here."""
+
+    def __init__(self, message: str = "", *, code: int | None = None, data: Any = None) -> None:
+        super().__init__(message)
+        self.code = code
+        self.data = data
 
 
 class LimitError(AgentError):

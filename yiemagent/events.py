@@ -74,8 +74,6 @@ class TurnStartEvent(Event):
     turn: int = 1
     message_count: int = 0
     model: str = ""
-    # A tracer adds a scope here, which is then entered around the work that this event announces.
-    _scopes: list[Scope] = field(factory=list, init=False, repr=False, eq=False)
 
 
 @frozen
@@ -104,7 +102,8 @@ class ToolExecStartEvent(Event):
     tool_call_id: str
     tool_name: str
     arguments: dict[str, Any]
-    _scopes: list[Scope] = field(factory=list, init=False, repr=False, eq=False)  # as on TurnStartEvent
+    # A tracer adds a scope here, which is then entered around the tool, on the tool's thread.
+    _scopes: list[Scope] = field(factory=list, init=False, repr=False, eq=False)
 
 
 @frozen

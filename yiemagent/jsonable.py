@@ -59,6 +59,20 @@ def to_jsonable_or_repr(value: Any) -> Any:
         return f"<{type(value).__name__}>"
 
 
+def nests_deeper(value: Any, levels: int) -> bool:
+    """Whether dicts and lists are nested more than `levels` deep. It uses no recursion, so any depth is safe."""
+    layer = [value]
+    for _ in range(levels + 1):
+        containers = [each.values() if isinstance(each, dict) else each for each in layer if isinstance(each, _NESTS)]
+        if not containers:
+            return False
+        layer = [part for container in containers for part in container]
+    return True
+
+
+_NESTS = (dict, list, tuple)
+
+
 class Sealed:
     """A JSON value held as text, in a field that `sealable` names."""
 

@@ -1,0 +1,39 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+# Empty where nats-server cannot be had: the script has then said how to install it.
+WITH_NATS = NATS_SERVER="$$(bash scripts/nats-server.sh || true)"
+
+.PHONY: demo test lint interop bench soak
+
+demo: $(VENV)/.installed
+	@$(WITH_NATS) $(BIN)/python -m examples.sommelier
+
+test: $(VENV)/.installed-test
+	$(WITH_NATS) $(BIN)/python -m pytest $(ARGS)
+
+lint: $(VENV)/.installed-test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy --strict yiemagent
+
+interop: $(VENV)/.installed-test
+	$(WITH_NATS) bash tests/interop/run.sh
+
+bench: $(VENV)/.installed-test
+	$(WITH_NATS) $(BIN)/python -m benchmarks $(ARGS)
+
+soak: $(VENV)/.installed-test
+	$(BIN)/python -m tests.stress.soak $(ARGS)
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=...")'
+	@$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.installed: setup.cfg | $(BIN)/python
+	@$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable . >&2
+	@touch $@
+
+$(VENV)/.installed-test: setup.cfg | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable '.[test]'
+	@touch $@ $(VENV)/.installed

@@ -1,0 +1,168 @@
+"""Small models, tools and checks for tests of the agent."""
+
+import os
+import pickle
+import signal
+import threading
+import time
+import traceback
+from collections import Counter
+
+import pytest
+
+from yiemagent import (
+    RunContext,
+    RunEndEvent,
+    RunStartEvent,
+    ToolExecEndEvent,
+    ToolExecStartEvent,
+    TurnEndEvent,
+    TurnStartEvent,
+    tool,
+)
+
+WAIT = 20  # bounds a wait that should end at once
+
+
+def text_of(message):
+    content = message["content"] or ""
+    return content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
+
+
+def texts(request, role):
+    return [text_of(message) for message in request["messages"] if message["role"] == role]
+
+
+def echo(request):
+    return f"re: {texts(request, 'user')[-1]}"
+
+
+def using(reply, input_tokens, output_tokens):
+    body = {"content": [{"type": "text", "text": reply}]} if isinstance(reply, str) else reply
+    return body | {"usage": {"inputTokens": input_tokens, "outputTokens": output_tokens}}
+
+
+def roles(agent):
+    return [message.role for message in agent.messages]
+
+
+def results(agent):
+    return [message for message in agent.messages if message.role == "tool"]
+
+
+@tool
+def add(a: int, b: int) -> int:
+    """Add two numbers."""
+    return a + b
+
+
+class Gate:
+    """Holds user code until it is opened. A `deaf` gate ignores the abort signal."""
+
+    def __init__(self, deaf=False):
+        self.entered = threading.Event()
+        self._opened = threading.Event()
+        self._deaf = deaf
+        self.calls = 0
+
+    def wait(self, run: RunContext) -> str:
+        self.calls += 1
+        self.entered.set()
+        until(lambda: self._opened.is_set() or (run.signal.aborted and not self._deaf))
+        return "passed"
+
+    def model(self, request, run):
+        self.wait(run)
+        return echo(request)
+
+    def tool(self, **options):
+        return tool(self.wait, **options)
+
+    def reached(self):
+        assert self.entered.wait(WAIT)
+
+    def open(self):
+        self._opened.set()
+
+
+def until(condition):
+    deadline = time.monotonic() + WAIT
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.002)
+    return value
+
+
+def library_threads():
+    return [thread for thread in threading.enumerate() if thread.name.startswith("yiemagent")]
+
+
+@pytest.fixture(autouse=True)
+def no_thread_is_left():
+    before = set(library_threads())
+    yield
+    until(lambda: set(library_threads()) <= before)
+
+
+def assert_acceptable(request):
+    """Each call has exactly one result, straight after it and in call order."""
+    expected = []
+    for message in request["messages"]:
+        if message["role"] == "tool":
+            assert expected, f"a result with no call: {message}"
+            assert message["tool_call_id"] == expected.pop(0)
+        else:
+            assert not expected, f"calls with no result: {expected}"
+            expected = [call["id"] for call in message.get("tool_calls", ())]
+            assert len(set(expected)) == len(expected)
+    assert not expected, f"calls with no result: {expected}"
+
+
+def assert_balanced(events):
+    """Every start has its end, after it and before the run's."""
+    ends = {RunEndEvent: RunStartEvent, TurnEndEvent: TurnStartEvent, ToolExecEndEvent: ToolExecStartEvent}
+    unended = Counter()
+    for event in events:
+        kind = ends.get(type(event), type(event))
+        if kind in ends.values():
+            key = (event.run_id, kind, getattr(event, "tool_call_id", None))
+            unended[key] += -1 if type(event) in ends else 1
+            assert unended[key] in (0, 1), event
+        if isinstance(event, RunEndEvent):
+            assert not [key for key, count in unended.items() if count and key[0] == event.run_id]
+    assert not +unended
+
+
+class Child:
+    """Runs a function in a forked child; `result()` gives what it returned."""
+
+    def __init__(self, function):
+        self._read, write = os.pipe()
+        self.pid = os.fork()
+        if self.pid == 0:
+            try:
+                signal.signal(signal.SIGALRM, signal.SIG_DFL)
+                signal.alarm(60)
+                try:
+                    outcome = True, function()
+                except BaseException:
+                    outcome = False, traceback.format_exc()
+                with os.fdopen(write, "wb") as pipe:
+                    pickle.dump(outcome, pipe)
+            finally:
+                os._exit(0)
+        os.close(write)
+
+    def result(self):
+        with os.fdopen(self._read, "rb") as pipe:
+            data = pipe.read()
+        os.waitpid(self.pid, 0)
+        assert data, "the child died"
+        returned, value = pickle.loads(data)
+        assert returned, value
+        return value
+
+    def wait(self):
+        """The exit status of a child that is meant to die."""
+        os.close(self._read)
+        return os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1])

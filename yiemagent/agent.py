@@ -1,0 +1,177 @@
+"""The agent: one conversation, with the model, tools and hooks that serve it."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from types import MappingProxyType
+from typing import Any, Self
+
+from .conversation import Conversation, error_result
+from .dispatch import Dispatcher
+from .events import Scope
+from .fork import PerProcess
+from .history import MessageLike, paired, read_content, to_message
+from .limits import Limits, Retry
+from .mcp.discovery import Discovery, MCPServer
+from .messages import Message, text_of
+from .models import LLMModel, LLMUsage, as_model
+from .orders import Settings
+from .results import PendingCall
+from .run import RunContext, refuse_async, with_run
+from .tools.definition import AgentTool, ToolsLike, as_tools
+from .tools.lifecycle import MAY_HAVE_RUN
+from .tools.state import AgentState
+from .wire.calling import models_of
+
+DEFAULT_SYSTEM_PROMPT = "You are a helpful assistant."
+STOPPED = "The agent was stopped; build a new one to go on."
+
+Callback = Callable[..., Any]
+
+
+class YiemAgent:
+    """One conversation. Building it starts no thread and does no I/O; as a context manager, it stops on exit.
+
+    Callbacks take one argument, and get the `RunContext` too if they declare `run`. They are called on the run's
+    thread. If `before_tool_call` raises, the call is blocked; if `after_tool_call` does, the result is withheld; if
+    `event_sink` does, that is logged; if any other does, the run fails. `event_sink` may be a list of sinks, and is
+    also called on the threads of tools, never on two at once.
+    """
+
+    def __init__(
+        self,
+        llm_call: Callback,
+        *,
+        system_prompt: str = DEFAULT_SYSTEM_PROMPT,
+        model: LLMModel | str | None = None,
+        tools: ToolsLike = (),
+        messages: Iterable[MessageLike] = (),
+        mcp_server: MCPServer | None = None,
+        prepare_context: Callback | None = None,
+        format_msg_for_llm: Callback | None = None,
+        before_tool_call: Callback | None = None,
+        after_tool_call: Callback | None = None,
+        parallel_tool_execute: bool = False,
+        event_sink: Callback | Sequence[Callback] | None = None,
+        session_id: str | None = None,
+        limits: Limits = Limits(),  # noqa: B008 (frozen)
+        retry: Retry = Retry(),  # noqa: B008 (frozen)
+        thread_scope: Scope | None = None,
+        read_leaked_calls: bool = True,
+    ) -> None:
+        _expect(callable(llm_call), "llm_call", "a function or a client such as OpenAIChat(name)", llm_call)
+        refuse_async(llm_call, "llm_call")
+        _expect(isinstance(system_prompt, str), "system_prompt", 'a string ("" for none)', system_prompt)
+        _expect(isinstance(session_id, str | None), "session_id", "a string", session_id)
+        _expect(isinstance(limits, Limits), "limits", "a Limits", limits)
+        _expect(isinstance(retry, Retry), "retry", "a Retry", retry)
+        _expect(thread_scope is None or callable(thread_scope), "thread_scope", "a function", thread_scope)
+        system_prompt, history = _read_history(messages, system_prompt)
+        local = MappingProxyType(as_tools(tools, for_model=True))
+        sinks = event_sink if isinstance(event_sink, list | tuple) else [] if event_sink is None else [event_sink]
+        settings = self._settings = Settings(
+            llm_call=llm_call,
+            system_prompt=system_prompt,
+            model=_choose_model(llm_call, model, limits),
+            tools=(lambda run: local) if mcp_server is None else Discovery(mcp_server, local).tools,
+            prepare_context=_optional(prepare_context, "prepare_context"),
+            format_msg_for_llm=_optional(format_msg_for_llm, "format_msg_for_llm"),
+            before_tool_call=_optional(before_tool_call, "before_tool_call"),
+            after_tool_call=_optional(after_tool_call, "after_tool_call"),
+            parallel_tool_execute=bool(parallel_tool_execute),
+            observers=tuple([with_run(sink, "event_sink") for sink in sinks]),  # type: ignore[arg-type]
+            limits=limits,
+            retry=retry,
+            thread_scope=thread_scope,
+            read_leaked_calls=bool(read_leaked_calls),
+        )
+        conversation = self._conversation = Conversation(history, session_id)
+        self._dispatchers = PerProcess(lambda: Dispatcher(settings, conversation))
+
+    @property
+    def session_id(self) -> str | None:
+        return self._conversation.session_id
+
+    @property
+    def messages(self) -> tuple[Message, ...]:
+        dispatcher = self._dispatchers.peek()
+        turn = dispatcher.active if dispatcher else None
+        return self._conversation.messages if turn is None else turn.ledger.messages
+
+    @property
+    def tools(self) -> Mapping[str, AgentTool]:
+        """By name, in order. With an `mcp_server`, the first look discovers its tools."""
+        sink = self._dispatchers.get().sink
+        run: RunContext = RunContext(session_id=self.session_id, event_sink=lambda event: sink.send(event, run))
+        return self._settings.tools(run)
+
+    @property
+    def pending(self) -> tuple[PendingCall, ...]:
+        """The calls that wait for a decision."""
+        return self._conversation.pending
+
+    @property
+    def usage(self) -> LLMUsage:
+        """The total of all runs, failed and rewound ones included."""
+        return self._conversation.usage
+
+    @property
+    def cost(self) -> float | None:
+        """What `usage` cost, or None if no prices are known."""
+        return self._conversation.cost
+
+    @property
+    def state(self) -> AgentState:
+        dispatcher = self._dispatchers.get()
+        return AgentState(
+            self._settings.system_prompt,
+            self._settings.model,
+            self.tools,
+            self.messages,
+            [call.id for call in self._conversation.unfinished_calls],
+            dispatcher.active is not None,
+            dispatcher.last_error,
+        )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self._dispatchers.get().stop(STOPPED, drain=False, timeout=5)
+
+    def __repr__(self) -> str:
+        model = self._settings.model
+        return f"<YiemAgent model={model and model.id!r} messages={len(self.messages)}>"
+
+
+def _expect(holds: bool, name: str, wanted: str, value: object) -> None:
+    if not holds:
+        raise TypeError(f"{name} must be {wanted}, not {type(value).__name__}")
+
+
+def _optional(callback: Callback | None, name: str) -> Callback | None:
+    return None if callback is None else with_run(callback, name)
+
+
+def _choose_model(llm_call: Callback, given: LLMModel | str | None, limits: Limits) -> LLMModel | None:
+    own = models_of(llm_call)
+    model = own[0] if given is None else as_model(given)
+    if limits.max_cost is not None and not all(each and each.cost for each in (own if given is None else [model])):
+        raise ValueError("max_cost needs prices: give the model as LLMModel(name, cost=ModelCost(input=, output=))")
+    return model
+
+
+def _read_history(given: Iterable[MessageLike], system_prompt: str) -> tuple[str, tuple[Message, ...]]:
+    """An OpenAI history may begin with its system prompt."""
+    _expect(isinstance(given, Iterable) and not isinstance(given, str | Mapping), "messages", "a list", given)
+    messages = []
+    for index, each in enumerate(given):
+        try:
+            if index == 0 and isinstance(each, Mapping) and each.get("role") in ("system", "developer"):
+                text = text_of(read_content(each.get("content")))
+                if system_prompt not in (DEFAULT_SYSTEM_PROMPT, text):
+                    raise ValueError("it is a system message, and system_prompt is given too; keep one of them")
+                system_prompt = text
+            else:
+                messages.append(to_message(each))
+        except (TypeError, ValueError) as error:
+            raise (TypeError if isinstance(error, TypeError) else ValueError)(f"messages[{index}]: {error}") from None
+    return system_prompt, paired(messages, lambda call: error_result(call, MAY_HAVE_RUN), drop_strays=False)

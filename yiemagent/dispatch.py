@@ -1,0 +1,421 @@
+"""Who runs next on an agent: its three queues, its thread, and the outcome of every message.
+
+All of an agent's waiting state is here, under one lock. Threads are started, and user code is called, outside it.
+"""
+
+import contextvars
+import queue
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Generator
+from contextlib import AbstractContextManager, ExitStack
+from functools import partial
+from typing import Any, TypeVar
+
+from .conversation import Conversation
+from .errors import AbortedError, AgentBusyError, AgentError, AgentStoppedError, AgentTimeoutError, RunStoppedError
+from .fork import this_process
+from .ledger import Ledger, Sink
+from .loop import Run, as_agent_error
+from .messages import Message
+from .orders import Order, Settings
+from .results import Response
+from .run import log
+
+T = TypeVar("T")
+
+INPUT_SLOTS, FOLLOW_UP_SLOTS, OUTPUT_SLOTS = 16, 32, 16
+ALL_SLOTS = INPUT_SLOTS + FOLLOW_UP_SLOTS + OUTPUT_SLOTS
+# After an abort, a run on the agent's thread gets this long to return from user code before it is abandoned.
+_ABORT_GRACE = 0.5
+_SINK_PATIENCE = 0.2
+_SAME_IF_EQUAL = (str, int, float, bytes)
+
+
+class Job:
+    """An accepted order, until it has its outcome. With no `context`, it runs on its caller's thread."""
+
+    def __init__(self, order: Order, *, streaming: bool = False) -> None:
+        self.order = order
+        self.streaming = streaming
+        self.context: contextvars.Context | None = None
+        self.scope: AbstractContextManager[Any] | None = None
+        self.outcome: Response | AgentError | None = None
+        # Someone has waited for it, so it never goes on the output queue.
+        self.claimed = False
+
+    def can_join(self, other: "Job") -> bool:
+        mine, theirs, order = self.context, other.context, self.order
+        if mine is None or theirs is None or order.output or order.options or order.request_id or other.order.output:
+            return False
+        same_context = len(mine) == len(theirs) and all(v in theirs and _same(mine[v], theirs[v]) for v in mine)
+        return same_context and _same(order.deps, other.order.deps)
+
+
+def _same(one: object, other: object) -> bool:
+    """Equal is not enough: two users' empty carts are equal."""
+    return one is other or (type(one) is type(other) and type(one) in _SAME_IF_EQUAL and one == other)
+
+
+class Active:
+    """The job whose turn it is, and those that joined it."""
+
+    def __init__(self, job: Job, ledger: Ledger) -> None:
+        self.job = job
+        self.jobs = [job]
+        self.ledger = ledger
+        self.thread: threading.Thread | None = None
+        self.suspended = False  # a stream, between two events
+        self.timers: list[threading.Timer] = []
+
+
+class Dispatcher:
+    """One for each agent in each process: a forked child starts with empty queues and no run."""
+
+    def __init__(self, settings: Settings, conversation: Conversation) -> None:
+        self.settings = settings
+        self.conversation = conversation
+        self.process = this_process()
+        self.sink = Sink(settings.observers)
+        self.active: Active | None = None
+        self.last_error: str | None = None
+        self._changed = threading.Condition()
+        self._input: queue.Queue[Job] = queue.Queue(INPUT_SLOTS)
+        self._follow_ups: queue.Queue[Job] = queue.Queue(FOLLOW_UP_SLOTS)
+        self._output: queue.Queue[Job] = queue.Queue(OUTPUT_SLOTS)
+        self._past_output: list[Job] = []  # outcomes that came while the output queue was full
+        self._resumes: list[Job] = []  # they take no slot: the queues may be full of what waits for them
+        self._asks_without_slot = 0
+        self._thread: threading.Thread | None = None
+        self._warned = False
+
+    # Sending
+
+    def send(self, job: Job, timeout: float | None, *, follow_up: bool = False) -> None:
+        """Accept a job, waiting up to `timeout` for a slot."""
+        lane = self._follow_ups if follow_up else self._input
+        deadline = None if timeout is None else time.monotonic() + timeout
+        asking = job.context is None
+        while True:
+            with self._changed:
+                self.check_running()
+                job.order.check_message(self.conversation)
+                if asking:
+                    self._refuse_deadlock()
+                placed = self._place(job, lane)
+                self._asks_without_slot += asking and not placed
+                try:
+                    turn = self._advance()
+                    if not placed and turn is None and (lane.full() or self._crowded(job)):
+                        self._refuse_deadlock()
+                        if not self._wait(deadline):
+                            raise AgentBusyError(self._why_busy(lane))
+                finally:
+                    self._asks_without_slot -= asking and not placed
+            self._start(turn)
+            if placed:
+                return
+
+    def _place(self, job: Job, lane: "queue.Queue[Job]") -> bool:
+        if job.order.message is None or (job.claimed and job.order.is_answered(self.conversation)):
+            self._resumes.append(job)
+        elif lane.full() or self._crowded(job):
+            return False
+        else:
+            lane.put_nowait(job)
+        return True
+
+    def _crowded(self, job: Job) -> bool:
+        running = sum(not each.claimed for each in self.active.jobs) if self.active else 0
+        held = self._input.qsize() + self._follow_ups.qsize() + self._output.qsize() + len(self._past_output)
+        return not job.claimed and held + running >= ALL_SLOTS
+
+    def _why_busy(self, lane: "queue.Queue[Job]") -> str:
+        name = "input" if lane is self._input else "follow-up"
+        full = f"The {name} queue is full ({lane.maxsize} messages)" if lane.full() else "The agent's queues are full"
+        if self._output.full():
+            untaken = self._output.qsize() + len(self._past_output)
+            return f"{full}: {untaken} responses on the output queue are not taken. Call take_response."
+        return f"{full}: the active run has not finished. Send more slowly, give a longer timeout, or use more agents."
+
+    def check_running(self) -> None:
+        if self.conversation.stopped is not None:
+            raise AgentStoppedError(self.conversation.stopped)
+
+    def _inside_run(self) -> bool:
+        if self.active is None:
+            return False
+        thread = threading.current_thread()
+        return thread is self.active.thread or any(thread is each.thread for each in self.active.ledger.executions)
+
+    def _refuse_deadlock(self) -> None:
+        if self._inside_run():
+            raise AgentBusyError(
+                "This thread is inside the agent's own run (in a tool, a hook or an open stream), so waiting on the "
+                "agent would deadlock. Finish or close the stream, use follow_up without waiting, or use another agent."
+            )
+
+    def _wait(self, deadline: float | None) -> bool:
+        """Wait for any change. False if the deadline has passed."""
+        left = None if deadline is None else deadline - time.monotonic()
+        if left is not None and left <= 0:
+            return False
+        self._changed.wait(left)
+        return True
+
+    # Choosing and running
+
+    def _waiting(self) -> list[Job]:
+        return [*self._resumes, *self._input.queue, *self._follow_ups.queue]
+
+    def _advance(self) -> Active | None:
+        """Give the next job its turn, if the agent is free. Returns it if it needs the agent's thread."""
+        if self.active is not None or not (waiting := self._waiting()):
+            return None
+        if self.conversation.pause is not None:
+            waiting = [job for job in waiting if job.order.message is None or job.order.is_answered(self.conversation)]
+            if not waiting:
+                if self.conversation.stopped is not None:
+                    self._fail_waiting()
+                return None
+        if self._output.full() and not self._someone_waits():
+            if not self._warned:
+                self._warned = True
+                log.warning("The agent's output queue is full, so queued messages wait. Call take_response.")
+            return None
+        self._unlist(job := waiting[0])
+        ledger = Ledger(self.conversation, self.sink, job.order.deps, streaming=job.streaming)
+        self.active = Active(job, ledger)
+        self._changed.notify_all()
+        return None if job.context is None else self.active
+
+    def _someone_waits(self) -> bool:
+        draining = self.conversation.stopped is not None
+        return draining or self._asks_without_slot > 0 or any(job.claimed for job in self._waiting())
+
+    def _unlist(self, job: Job) -> bool:
+        lists: tuple[deque[Job] | list[Job], ...]
+        lists = (self._input.queue, self._follow_ups.queue, self._resumes, self._output.queue, self._past_output)
+        holder = next((each for each in lists if job in each), None)
+        if holder is not None:
+            holder.remove(job)
+        if self._past_output and not self._output.full():
+            self._output.put_nowait(self._past_output.pop(0))
+        self._changed.notify_all()
+        return holder is not None
+
+    def _start(self, turn: Active | None) -> None:
+        while turn is not None:
+            thread = threading.Thread(target=self._serve, args=([turn],), name="yiemagent-agent", daemon=True)
+            try:
+                thread.start()
+            except RuntimeError as error:  # the process is out of threads, or is exiting
+                turn.ledger.fail(as_agent_error(error))
+                turn = self._hand_on(turn)
+            else:
+                self._thread, turn = thread, None
+
+    def _serve(self, first: list[Active]) -> None:
+        turn: Active | None = first.pop()  # a thread keeps its arguments, and they would keep the run's deps
+        while turn is not None:
+            turn.thread = threading.current_thread()
+            context = turn.job.context or contextvars.Context()
+            context.copy().run(self._run_in_scope, turn)
+            turn = self._hand_on(turn)
+
+    def _run_in_scope(self, turn: Active) -> None:
+        try:
+            with ExitStack() as stack:
+                if turn.job.scope is not None:
+                    stack.enter_context(turn.job.scope)
+                deque(self.steps(turn), maxlen=0)
+        except BaseException as error:
+            log.warning("A run on the agent's thread was interrupted", exc_info=True)
+            turn.ledger.fail(as_agent_error(error))
+
+    def steps(self, turn: Active) -> Generator[None, None, None]:
+        return Run(self.settings, turn.job.order, turn.ledger, lambda: self._join(turn)).steps()
+
+    def _join(self, turn: Active) -> tuple[Message, ...]:
+        messages = []
+        with self._changed:
+            while self._input.qsize() and not turn.ledger.signal.aborted and self._input.queue[0].can_join(turn.job):
+                turn.jobs.append(job := self._input.get_nowait())
+                messages.append(job.order.message)
+                self._changed.notify_all()
+        return tuple(filter(None, messages))
+
+    def _hand_on(self, turn: Active) -> Active | None:
+        with self._changed:
+            if self.active is not turn:
+                return None
+            outcome = turn.ledger.outcome or AbortedError("The run was interrupted.")
+            self.active = None
+            self.last_error = str(outcome) if isinstance(outcome, AgentError) else None
+            for timer in turn.timers:
+                timer.cancel()
+            for job in turn.jobs:
+                self._settle(job, outcome)
+            return self._advance()
+
+    def release(self, turn: Active) -> None:
+        """The run has ended: give out its outcome, and let the next one begin."""
+        self._start(self._hand_on(turn))
+
+    def _settle(self, job: Job, outcome: Response | AgentError) -> None:
+        job.outcome, job.context, job.scope = outcome, None, None
+        if not job.claimed:
+            if self._output.full():
+                self._past_output.append(job)
+            else:
+                self._output.put_nowait(job)
+        self._changed.notify_all()
+
+    # Waiting
+
+    def take_turn(self, job: Job, timeout: float | None) -> Active:
+        """Wait until `job` may run on this thread. The caller must `release` what this returns."""
+        deadline = None if timeout is None else time.monotonic() + timeout
+        job.claimed = True
+        try:
+            self.send(job, timeout)
+            with self._changed:
+                while (turn := self.active) is None or turn.job is not job:
+                    if isinstance(job.outcome, AgentError):
+                        raise job.outcome
+                    if not self._wait(deadline):
+                        raise AgentTimeoutError(f"The agent was busy for all of {timeout} s, so nothing was sent.")
+                turn.thread = threading.current_thread()
+            if deadline is not None:
+                late = AgentTimeoutError(f"The run timed out after {timeout} s. Give it a longer timeout.")
+                self._later(turn, deadline - time.monotonic(), partial(self._abort, turn, late))
+            return turn
+        except BaseException:
+            self._withdraw(job)
+            if (turn := self.active) is not None and turn.job is job:
+                self.release(turn)
+            raise
+
+    def take(self, job: Job | None, timeout: float | None) -> Response | AgentError:
+        """The outcome of `job`, or with None the oldest one that nobody has waited for."""
+        deadline = None if timeout is None else time.monotonic() + timeout
+        try:
+            if job is not None:
+                self._claim(job)
+            with self._changed:
+                while (found := job or next(iter(self._output.queue), None)) is None or found.outcome is None:
+                    if self.conversation.stopped is not None and self.active is None and not self._waiting():
+                        raise AgentStoppedError(self.conversation.stopped)
+                    self._refuse_deadlock()
+                    if not self._wait(deadline):
+                        raise AgentTimeoutError(
+                            f"No response came in {timeout} s. The run goes on: wait again, or abort."
+                        )
+                self._unlist(found)
+                turn = self._advance()
+        except KeyboardInterrupt:
+            if job is not None:
+                self._withdraw(job)
+            elif (active := self.active) is not None:
+                self._abort(active, AbortedError("The run was aborted, as the wait for it was interrupted."))
+            raise
+        self._start(turn)
+        return found.outcome
+
+    def _claim(self, job: Job) -> None:
+        with self._changed:
+            job.claimed = True
+            if job.outcome is not None:
+                self._unlist(job)
+            self._changed.notify_all()
+            turn = self._advance()
+        self._start(turn)
+
+    def while_idle(self, change: Callable[[], T]) -> T:
+        with self._changed:
+            self.check_running()
+            if self.active is not None:
+                raise AgentBusyError("A run is active. Wait for its response or abort it, then try again.")
+            result = change()
+            turn = self._advance()
+        self._start(turn)
+        return result
+
+    # Ending early
+
+    def _withdraw(self, job: Job) -> None:
+        reason = AbortedError("The run was aborted, as the wait for it was interrupted.")
+        with self._changed:
+            turn = self.active
+            if job.outcome is None and self._unlist(job):
+                self._settle(job, reason)
+        if turn is not None and job in turn.jobs:
+            self._abort(turn, reason)
+
+    def abort(self, reason: AgentError) -> None:
+        if (turn := self.active) is not None:
+            self._abort(turn, reason)
+
+    def _abort(self, turn: Active, reason: AgentError) -> None:
+        def give_up() -> None:
+            turn.ledger.fail(turn.ledger.signal._reason or reason, patience=_SINK_PATIENCE)
+            self.release(turn)
+
+        turn.ledger.signal.abort(reason)
+        with self._changed:
+            suspended, on_agents_thread = turn.suspended, turn.job.context is not None
+        if suspended:
+            give_up()
+        elif on_agents_thread:
+            self._later(turn, _ABORT_GRACE, give_up)
+
+    def _later(self, turn: Active, delay: float, action: Callable[[], None]) -> None:
+        if delay <= 0:
+            return action()
+        timer = threading.Timer(delay, action)
+        timer.name, timer.daemon = "yiemagent-timer", True
+        with self._changed:
+            if self.active is not turn:
+                return
+            turn.timers.append(timer)
+        timer.start()
+
+    def suspend(self, turn: Active) -> bool:
+        """A stream is about to yield. False if it was aborted: it must then run to its end first."""
+        with self._changed:
+            turn.suspended = not turn.ledger.signal.aborted
+            return turn.suspended
+
+    def unsuspend(self, turn: Active) -> None:
+        with self._changed:
+            turn.suspended, turn.thread = False, threading.current_thread()
+
+    def _fail_waiting(self) -> None:
+        for job in self._waiting():
+            self._unlist(job)
+            self._settle(job, AgentStoppedError(f"{self.conversation.stopped} This message was not sent."))
+
+    def stop(self, why: str, *, drain: bool, timeout: float | None) -> None:
+        deadline = None if timeout is None else time.monotonic() + timeout
+        with self._changed:
+            self.conversation.stopped = self.conversation.stopped or why
+            self._changed.notify_all()
+            inside, turn = self._inside_run(), self._advance() if drain else None
+        self._start(turn)
+        if drain and (inside or self._wait_until_idle(deadline)):
+            return
+        with self._changed:
+            self._fail_waiting()
+        self.abort(RunStoppedError(f"{why} Its run was aborted."))
+        if not inside:
+            self._wait_until_idle(deadline)
+
+    def _wait_until_idle(self, deadline: float | None) -> bool:
+        with self._changed:
+            while self.active is not None:
+                if not self._wait(deadline):
+                    return False
+        if (thread := self._thread) is not None and thread is not threading.current_thread():
+            thread.join(0.05)  # it has nothing left to do but return, unless it was abandoned
+        return True

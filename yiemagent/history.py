@@ -1,0 +1,176 @@
+"""Taking messages in: from OpenAI dicts, from JSON, and in an order that providers accept."""
+
+import json
+import re
+from collections.abc import Callable, Iterable, Mapping
+from datetime import datetime
+from functools import cache
+from typing import Any
+
+import cattrs
+from attrs import evolve
+
+from .errors import LimitError
+from .limits import MAX_MESSAGE_CHARS
+from .messages import (
+    AgentToolCall,
+    AssistantMessage,
+    AssistantMessageToolCall,
+    Content,
+    ImageContent,
+    Message,
+    ReasoningContent,
+    TextContent,
+    ToolResultMessage,
+    UserMessage,
+    calls_of,
+    sealed,
+    sealed_copy,
+)
+
+MessageLike = Message | Mapping[str, Any]
+
+_DATA_URL = re.compile(r"data:(image/[\w.+-]+)(?:;[\w-]+=[^;,]*)*;base64,([A-Za-z0-9+/=\s_-]+)", re.IGNORECASE)
+_BLOCKS = {"text": TextContent, "reasoning": ReasoningContent, "image": ImageContent}
+_ROLES = {"user": UserMessage, "assistant": AssistantMessage, "tool": ToolResultMessage}
+
+
+@cache
+def converter() -> cattrs.Converter:
+    """For the library's own values. What it writes is a stored format: change it only with a migration."""
+    made = cattrs.Converter(
+        detailed_validation=False, forbid_extra_keys=True, unstruct_collection_overrides={tuple: list}
+    )
+    made.register_unstructure_hook(datetime, datetime.isoformat)
+    made.register_structure_hook(datetime, lambda text, _: datetime.fromisoformat(text))
+    made.register_structure_hook(Content, lambda data, _: _BLOCKS[data["type"]](**data))
+    made.register_structure_hook(Message, lambda data, _: sealed(made.structure(data, _class_of(data))))
+    return made
+
+
+def _class_of(data: Mapping[str, Any]) -> Any:
+    return AssistantMessageToolCall if "tool_calls" in data else _ROLES[data["role"]]
+
+
+def dump_messages(messages: Iterable[Message]) -> list[dict[str, Any]]:
+    """Messages as JSON-ready dicts, with nothing lost."""
+    return [converter().unstructure(sealed_copy(message)) for message in messages]
+
+
+def load_messages(data: Iterable[Mapping[str, Any]]) -> tuple[Message, ...]:
+    """The reverse of `dump_messages`."""
+    messages = []
+    for index, each in enumerate(data):
+        try:
+            messages.append(converter().structure(each, _class_of(each)))
+        except Exception as error:
+            raise ValueError(f"item {index} is not a message from dump_messages: {error!r}") from error
+    return tuple(messages)
+
+
+def to_user_message(message: str | MessageLike) -> UserMessage:
+    """A sealed copy of what a caller sent."""
+    if isinstance(message, str):
+        result: Message = sealed(UserMessage(message))
+    elif isinstance(message, UserMessage | Mapping):
+        result = to_message(message)
+    else:
+        raise TypeError(f"a message is a string, an OpenAI user dict or a UserMessage, not {type(message).__name__}")
+    if not isinstance(result, UserMessage):
+        raise ValueError(f"only a user's message can be sent, not one whose role is {result.role!r}")
+    parts = [each.data or each.url or "" if isinstance(each, ImageContent) else each.text for each in result.content]
+    if (size := sum(map(len, parts))) > MAX_MESSAGE_CHARS:
+        raise LimitError(f"The message has {size:,} characters, and the limit is {MAX_MESSAGE_CHARS:,}. Send less.")
+    if all(not part or part.isspace() for part in parts):
+        raise ValueError("the message is empty; send some text or an image")
+    return result
+
+
+def to_message(message: MessageLike) -> Message:
+    """A sealed copy of a message object, of an OpenAI dict, or of a dict from `dump_messages`."""
+    if isinstance(message, Message):
+        return sealed_copy(message)
+    if not isinstance(message, Mapping):
+        raise TypeError(f"expected a message object or an OpenAI dict, not {type(message).__name__}")
+    role = message.get("role")
+    if role not in ("user", "assistant", "tool"):
+        raise ValueError(f"a message's role must be 'user', 'assistant' or 'tool', not {role!r}")
+    if "timestamp" in message and "metadata" in message:
+        return sealed_copy(load_messages([message])[0])
+    content, metadata = read_content(message.get("content")), message.get("metadata") or {}
+    if role == "user":
+        return sealed(UserMessage(content, metadata=metadata))
+    if role == "tool":
+        if not isinstance(call_id := message.get("tool_call_id"), str):
+            raise ValueError("a tool message needs a tool_call_id")
+        return sealed(ToolResultMessage(call_id, message.get("name") or "", content, metadata=metadata))
+    if calls := message.get("tool_calls"):
+        return sealed(AssistantMessageToolCall(content, tool_calls=map(_read_call, calls), metadata=metadata))
+    return sealed(AssistantMessage(content, metadata=metadata))
+
+
+def read_content(content: Any) -> tuple[Content, ...]:
+    if content is None:
+        return ()
+    if not isinstance(content, str | list | tuple):
+        raise TypeError(f"a message's content is a string or a list of parts, not {type(content).__name__}")
+    return tuple(map(_read_part, [content] if isinstance(content, str) else content))
+
+
+def _read_part(part: Any) -> Content:
+    match part:
+        case TextContent() | ImageContent():
+            return part
+        case str(text) | {"type": "text", "text": str(text)}:
+            return TextContent(text)
+        case {"type": "image_url", "image_url": {"url": str(url)} | str(url)}:
+            if found := _DATA_URL.fullmatch(url):
+                return ImageContent("".join(found[2].split()), found[1])
+            if url.lower().startswith(("http://", "https://")):
+                return ImageContent(url=url)
+            raise ValueError(f"an image's url is http(s)://... or data:image/...;base64,..., not {url[:60]!r}")
+    raise ValueError(f"a content part is text or an image_url, not {part!r:.120}")
+
+
+def _read_call(call: Any) -> AgentToolCall:
+    match call:
+        case {"id": str(call_id), "function": {"name": str(name)} as function}:
+            written = function.get("arguments") or {}
+            try:
+                arguments = json.loads(written) if isinstance(written, str) else written
+            except ValueError:
+                arguments = None
+            if isinstance(arguments, dict):
+                return AgentToolCall(call_id, name, arguments)
+            return AgentToolCall(call_id, name, error=f"not a JSON object: {written!r}")
+    raise ValueError(f"a tool call needs an id and a function with a name, not {call!r:.120}")
+
+
+def paired(
+    messages: Iterable[Message], fill: Callable[[AgentToolCall], ToolResultMessage], *, drop_strays: bool
+) -> tuple[Message, ...]:
+    """The messages with exactly one result after each call, in call order. `fill` makes those that are missing."""
+    out: list[Message] = []
+    calls: dict[str, AgentToolCall] = {}
+    results: dict[str, Message] = {}
+
+    def close_batch() -> None:
+        out.extend([results.get(call.id) or fill(call) for call in calls.values()])
+        results.clear()
+
+    for index, message in enumerate(messages):
+        if not isinstance(message, ToolResultMessage):
+            if calls:
+                close_batch()
+            out.append(message)
+            calls = {call.id: call for call in calls_of(message)}
+            if len(calls) != len(calls_of(message)) or "" in calls:
+                raise ValueError(f"messages[{index}]: its tool calls need distinct, non-empty ids")
+        elif message.tool_call_id in calls and message.tool_call_id not in results:
+            if not message.tool_name:
+                message = sealed(evolve(message, tool_name=calls[message.tool_call_id].name))
+            results[message.tool_call_id] = message
+        elif not drop_strays:
+            raise ValueError(f"messages[{index}]: no open call comes before the result for {message.tool_call_id!r}")
+    close_batch()
+    return tuple(out)

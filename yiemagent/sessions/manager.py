@@ -1,0 +1,168 @@
+"""Conversations that any worker can open."""
+
+import math
+import time
+from collections.abc import Callable, Generator, Iterator, Mapping
+from contextlib import closing, contextmanager
+from datetime import timedelta
+from typing import Any, Self
+
+from ..agent import YiemAgent
+from ..api import Prompt, stream_order
+from ..conversation import Conversation
+from ..events import Event, RunEndEvent
+from ..history import to_user_message
+from ..messages import Message
+from ..orders import Order
+from ..results import PendingCall
+from ..run import check_timeout, log
+from .lease import Lease
+from .records import replay
+from .store import Store, StoreError
+
+_LONGEST_ID = 256
+
+
+def _checked(session_id: str) -> str:
+    if not isinstance(session_id, str):
+        raise TypeError(f"a session id is a string, not {type(session_id).__name__}")
+    if not 0 < len(session_id) <= _LONGEST_ID:
+        raise ValueError(f"a session id has 1 to {_LONGEST_ID} characters, and this one has {len(session_id)}")
+    if any(character == "\0" or "\ud800" <= character <= "\udfff" for character in session_id):
+        raise ValueError(f"a session id cannot hold NUL or a lone surrogate, as {session_id!r} does")
+    return session_id
+
+
+class EventStream:
+    """A run's events. It holds the lease until the run ends or it is closed, started or not."""
+
+    def __init__(self, events: Generator[Event, None, None], lease: Lease) -> None:
+        self._events = events
+        self._lease = lease
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Event:
+        try:
+            event = next(self._events)
+        except BaseException:
+            self._lease.close()
+            raise
+        if isinstance(event, RunEndEvent):  # a client that sees it may send its next message at once
+            self._lease.close()
+        return event
+
+    def close(self) -> None:
+        with closing(self._lease):
+            self._events.close()
+
+    __del__ = close
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+
+class Sessions:
+    """Stored conversations. `factory(**kw)` builds a new agent for each `open`.
+
+    A holder that crashes keeps its conversation for at most `lease` seconds.
+    """
+
+    def __init__(self, factory: Callable[..., YiemAgent], store: Store, *, lease: float = 30) -> None:
+        if not callable(factory):
+            raise TypeError("factory must be a function that builds a YiemAgent, such as lambda: YiemAgent(llm)")
+        if not hasattr(store, "acquire"):
+            raise TypeError(f"store must be a store such as SQLiteStore(path), not {type(store).__name__}")
+        if not check_timeout(lease, "lease"):
+            raise ValueError(f"lease must be a number of seconds above zero, not {lease!r}")
+        self._factory = factory
+        self._store = store
+        self._lease = lease
+
+    def _hold(self, session_id: str, timeout: float | None) -> Lease:
+        lease = Lease(self._store, _checked(session_id), self._lease)
+        lease.acquire(check_timeout(timeout))
+        return lease
+
+    @contextmanager
+    def open(self, id: str, *, timeout: float | None = 30, **kw: Any) -> Iterator[YiemAgent]:
+        """The conversation's agent, for a `with` block. Raises `AgentBusyError` if another holds it past `timeout`."""
+        with closing(self._hold(id, timeout)) as lease:
+            lease.attach(agent := self._factory(**kw))
+            yield agent
+
+    def stream(
+        self,
+        id: str,
+        message: Prompt,
+        *,
+        timeout: float | None = None,
+        wait: float | None = 30,
+        deps: Any = None,
+        output_type: type | None = None,
+        request_id: str | None = None,
+        options: Mapping[str, Any] | None = None,
+        **kw: Any,
+    ) -> EventStream:
+        """`stream_agent` for a view whose body runs after it returns.
+
+        It takes the lease now, waiting up to `wait`, and raises now if the conversation cannot take the message.
+        `timeout` is one deadline for that wait and the run.
+        """
+        order = Order(to_user_message(message), deps, output_type, request_id, options)
+        bounds, started = (check_timeout(timeout), check_timeout(wait, "wait")), time.monotonic()
+        lease = self._hold(id, min((bound for bound in bounds if bound is not None), default=None))
+        try:
+            lease.one_run = True
+            lease.attach(agent := self._factory(**kw))
+            order.check_message(agent._conversation)
+        except BaseException:
+            lease.close()
+            raise
+        left = None if bounds[0] is None else max(started + bounds[0] - time.monotonic(), 0)
+        return EventStream(stream_order(agent, order, left), lease)
+
+    def _read(self, session_id: str) -> Conversation:
+        conversation = Conversation(session_id=session_id)
+        replay(conversation, self._store.read(_checked(session_id)), whole=True)
+        return conversation
+
+    def history(self, id: str) -> tuple[Message, ...]:
+        """All the messages saved so far. It takes no lease."""
+        return self._read(id).messages
+
+    def pending(self, id: str | None = None) -> list[PendingCall]:
+        """The calls that wait for a decision, in one conversation or in all."""
+        if id is not None:
+            return list(self._read(id).pending)
+        found: list[PendingCall] = []
+        for session_id in self._store.pending_ids():
+            conversation, records = Conversation(session_id=session_id), self._store.read(session_id)
+            try:
+                replay(conversation, records)
+            except StoreError as error:  # one unreadable conversation must not hide all the others
+                log.error("Left out of the pending calls: %s", error)
+            else:
+                found += conversation.pending
+        return found
+
+    def abort(self, id: str) -> bool:
+        """Abort the conversation's active run, in whichever process. False if nobody holds it."""
+        return self._store.request_abort(_checked(id))
+
+    def delete(self, id: str, *, timeout: float | None = 30) -> None:
+        """Remove a conversation for good. It waits for the lease, as `open` does."""
+        with closing(self._hold(id, timeout)) as lease:
+            self._store.delete(id, lease.holder)
+
+    def expire(self, older_than: float | timedelta) -> int:
+        """Remove conversations unchanged for that long (in seconds), but for held ones. Returns how many."""
+        seconds = older_than.total_seconds() if isinstance(older_than, timedelta) else older_than
+        if seconds is None:
+            raise TypeError("older_than must be a number of seconds or a timedelta")
+        age = check_timeout(seconds, "older_than")
+        return self._store.expire(math.inf if age is None else age)

@@ -1,0 +1,45 @@
+"""Stand-ins for a model and for a tool server, for tests of your own agents."""
+
+import os
+from collections import deque
+from copy import deepcopy
+from typing import Any
+
+from .errors import LLMError
+from .jsonable import to_json
+from .mcp.server import InProcessServer
+from .run import RunContext, with_run
+
+__all__ = ["InProcessServer", "ScriptedModel", "tool_call"]
+
+
+class ScriptedModel:
+    """An `llm_call` that gives these replies in order, and keeps a copy of each request in `requests`.
+
+    A reply is anything that an `llm_call` may return, a list of `tool_call`s for one batch, an exception to raise, or
+    a function of the request that returns one of those.
+    """
+
+    def __init__(self, *replies: Any) -> None:
+        self.requests: list[dict[str, Any]] = []
+        self._replies = deque(replies)
+
+    def __call__(self, request: dict[str, Any], run: RunContext | None = None) -> Any:
+        self.requests.append(deepcopy(request))
+        try:
+            reply = self._replies.popleft()
+        except IndexError:
+            raise LLMError(f"ScriptedModel has no reply left for request {len(self.requests)}; add one.") from None
+        if callable(reply) and not isinstance(reply, type):
+            reply = with_run(reply, "a scripted reply")(request, run=run)
+        if isinstance(reply, BaseException) or (isinstance(reply, type) and issubclass(reply, BaseException)):
+            raise reply
+        if isinstance(reply, list):
+            return {"content": [block for each in reply for block in each["content"]]}
+        return reply
+
+
+def tool_call(name: str, /, **arguments: Any) -> dict[str, Any]:
+    """A reply that calls one tool."""
+    block = {"type": "tool_call", "id": os.urandom(5).hex()[:9], "name": name, "arguments": to_json(arguments)}
+    return {"content": [block]}
