@@ -69,8 +69,9 @@ def check_headers(headers: Mapping[str, str]) -> dict[str, str]:
 def public_url(url: str) -> str:
     """`url` without the parts that may hold credentials: user, password and query."""
     scheme, slashes, rest = url.partition("://") if "://" in url else ("", "", url)
-    if "@" in (before_query := re.split(r"[?#]", rest)[0]) or not re.match(r"[^:]*(:\d+)?(/|$)|\[", before_query):
-        rest = rest.rpartition("@")[2]
+    # A password with a slash or a question mark in it spoils the URL, and must not show in the complaint.
+    well_formed = re.match(r"([^/?#]*@)?([^/?#:@]*|\[[^/?#@]*\])(:\d+)?([/?#]|$)", rest)
+    rest = rest[len(well_formed[1] or "") :] if well_formed else rest.rpartition("@")[2]
     return scheme + slashes + re.split(r"[?#]", rest)[0]
 
 
@@ -235,6 +236,9 @@ class Reply:
 
     def close(self) -> None:
         """Close the socket, unless the body was read to its end."""
+        if self._raw.length_remaining == 0 and not self._raw.closed:
+            with suppress(*_FAILURES):
+                self._raw.read()  # there is no body, and this gives the connection back
         if self._line.close():
             self._raw.close()
             self._raw.release_conn()

@@ -174,6 +174,11 @@ def _connect_to(address: Any, line: Line, patience: float) -> socket.socket:
     sock = socket.socket(family, kind, protocol)
     try:
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        # A long wait for a model is silent, and routers forget silent connections without telling either end.
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        if hasattr(socket, "TCP_KEEPIDLE"):
+            with suppress(OSError):
+                sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 60)
         sock.setblocking(False)
         code = sock.connect_ex(target)
         if code in (errno.EINPROGRESS, errno.EWOULDBLOCK):

@@ -1,6 +1,5 @@
 """What every built-in client does, whatever carries its bytes."""
 
-import re
 from abc import abstractmethod
 from collections.abc import Mapping
 from functools import partial
@@ -12,8 +11,9 @@ from ..errors import LLMError
 from ..models import LLMModel, as_model
 from ..run import RunContext
 from ..wire.calling import PLAIN_CALL, Caller, as_llm_error
-from ..wire.encoding import SHORT_IDS, Encoder, OpenAIEncoder, to_bytes
-from ..wire.failures import ServerError, refused_fields
+from ..wire.draft import Draft
+from ..wire.encoding import Encoder, OpenAIEncoder, to_bytes
+from ..wire.failures import refused_fields
 from ..wire.reading import Reading, Source, read
 from ..wire.request import Json
 from ..wire.turn import Turn
@@ -73,6 +73,8 @@ class ChatClient(Caller):
         source = self._source_for(turn)
         try:
             reply = self._request(turn, source)
+            if isinstance(reply, dict):
+                Draft().read_envelope(reply)  # raises for a failure that came as a 200
         except Exception as error:
             failure = as_llm_error(error, turn, source)
         else:
@@ -106,11 +108,8 @@ class ChatClient(Caller):
         body, stream, sent = self._encode(turn, source.origin, source.refuses)
         try:
             return self._send(body, turn.run, stream)
-        except ServerError as error:
-            refused = refused_fields(error, sent)
-            if error.status in (400, 422) and re.search(r"(?i)tool.?call.?id.{0,200}(length of 9|9 char)", error._said):
-                refused |= {SHORT_IDS}
-            if refused <= source.refuses:
+        except LLMError as error:
+            if (refused := refused_fields(error, sent)) <= source.refuses:
                 raise
         reply = self._send(self._encode(turn, source.origin, source.refuses | refused)[0], turn.run, stream)
         source.refuses |= refused

@@ -49,9 +49,7 @@ class Fallback(Caller):
         errors = []
         model, request, spent = turn.model, turn.request, NO_USAGE
         for position, member in enumerate(self._members):
-            # The agent's model stands for the first member, and for any other that has no name of its own.
-            other = position and model and all(own and own.id != model.id for own in models_of(member))
-            turn.model = None if other else model
+            turn.model = model if position == 0 or self._stands_for(model, member) else None
             turn.request = request if request is None or isinstance(member, Caller) else copy.deepcopy(request)
             try:
                 return (yield from call_model(member, turn, f"{place}/{position}" if position else place))
@@ -64,6 +62,12 @@ class Fallback(Caller):
                 turn.usage = spent = spent + turn.usage
                 turn.request = request
         raise _all_failed(errors)
+
+    def _stands_for(self, model: LLMModel | None, member: object) -> bool:
+        """Whether the agent's model, and so its prices, may be taken for those of a later member."""
+        if model is None or model is models_of(self._members[0])[0]:
+            return False
+        return all(own is None or own.id == model.id for own in models_of(member))
 
 
 def _all_failed(errors: list[LLMError]) -> LLMError:

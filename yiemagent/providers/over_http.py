@@ -60,7 +60,8 @@ class HttpChatClient(ChatClient):
             own.pop("authorization", None)
         self._headers = {"content-type": "application/json", **own, **given}
         self._has_key = bool(key or given or "authorization" in own)
-        private = [value.split()[-1] for value in (own.get("authorization", ""), *given.values()) if len(value) >= 8]
+        self._needs_key = urlsplit(self._endpoint.name).hostname == urlsplit(self._default_url).hostname
+        private = [value.rpartition(" ")[2] for value in (own.get("authorization", ""), *given.values())]
         secrets = (key, *private, *self._endpoint.secrets)
         super().__init__(model, self._endpoint.name, stream=stream, options=options, secrets=secrets)
 
@@ -100,7 +101,7 @@ class HttpChatClient(ChatClient):
         self.close()
 
     def _send(self, body: bytes, run: RunContext, stream: bool) -> Any:
-        if not self._has_key and urlsplit(self._address).hostname == urlsplit(self._default_url).hostname:
+        if self._needs_key and not self._has_key:
             raise LLMError(f"{self._address} needs a key. {self._key_advice()} For another server, pass base_url=.")
         try:
             reply = self._endpoint.request(
@@ -130,10 +131,10 @@ class HttpChatClient(ChatClient):
                     break
         except HttpError:  # the status says enough
             pass
-        error = failure(reply.status, reply.headers, body, self._address, self._source.secrets)
-        if reply.status in (401, 403):
-            error.args = (f"{error} {'' if self._has_key else 'No key was sent. '}{self._key_advice()}",)
-        return error
+        advice = None
+        if reply.status == 401 or (reply.status == 403 and not self._has_key):
+            advice = f"{'The key was refused' if self._has_key else 'No key was sent'}. {self._key_advice()}"
+        return failure(reply.status, reply.headers, body, self._address, self._source.secrets, advice)
 
     def _to_error(self, error: Exception) -> LLMError:
         if not isinstance(error, HttpError):
@@ -147,11 +148,10 @@ class HttpChatClient(ChatClient):
         """First None, then the chunks; or, from a server that did not stream, a list that holds its whole reply."""
         try:
             with reply:
-                # The first bytes tell the format more surely than the content type does.
                 pieces, start = reply.chunks(), b""
-                while len(start) < 4 and (piece := next(pieces, b"")):
+                while len(start) < 8 and (piece := next(pieces, b"")):
                     start = (start + piece).lstrip()
-                if not start.removeprefix(b"\xef\xbb\xbf").startswith((b"{", b"[", b"<")):
+                if _is_event_stream(start, reply.headers.get("content-type", "")):
                     reply.max_bytes = _MAX_STREAM_BYTES
                     yield None
                     yield from _parse_stream(chain([start], pieces))
@@ -165,12 +165,20 @@ class HttpChatClient(ChatClient):
         raise problem
 
 
+def _is_event_stream(start: bytes, content_type: str = "") -> bool:
+    """The first bytes tell the format more surely than the content type does."""
+    start = start[:64].removeprefix(b"\xef\xbb\xbf").lstrip()
+    if "event-stream" in content_type:
+        return not start.startswith((b"{", b"[", b"<"))
+    return start.startswith((b"data:", b"event:", b"error:", b"id:", b"retry:", b":"))
+
+
 def _parse_whole(body: bytes) -> Any:
     text = body.decode("utf-8-sig", "replace")
     try:
         value = json.loads(text, strict=False)
     except (ValueError, RecursionError):
-        if text.lstrip().startswith(("data:", "event:", ":")):  # a server that streams unasked
+        if _is_event_stream(body):  # a server that streams unasked
             return iter(list(_parse_stream([body])))
         if not text.strip():
             raise BadReply("sent an empty reply", retryable=True) from None

@@ -114,7 +114,7 @@ def _ask(function: Callable[..., Any], call: PlainCall, source: Source) -> Any:
                 raise
             source.refuses |= {_SURROGATES}
         except Exception as error:
-            if not sent or not (refused := refused_fields(as_llm_error(error, turn, source), sent)):
+            if not sent or not (refused := refused_fields(as_llm_error(error, turn, source), sent) & sent):
                 raise
             source.refuses |= refused
         call.request, _ = _plain_request(turn, source)

@@ -11,11 +11,12 @@ from ..jsonable import to_json
 from ..messages import AssistantMessage, Message, ToolResultMessage
 from ..models import LLMModel, ToolSpec
 from .draft import CALL_FIELDS, REASONING_FIELDS, SEALED_FIELDS
+from .failures import SHORT_IDS
 from .request import Json, blocks_of, format_message, sources_of, text_in, tool_json, well_formed, with_opaque
 
-SHORT_IDS = "short ids"  # among what a server refuses: any call id but nine letters and digits
-NO_IMAGE = "[An image was left out: this model does not take images.]"
+_NO_IMAGE = "[An image was left out: this model does not take images.]"
 
+_ONLY_WITH_TOOLS = ("tool_choice", "parallel_tool_calls")
 _MISTRAL = re.compile(r"(?i)(mis|mix|codes|devs|magis|minis|pix)tral")
 _OPAQUE = frozenset((*REASONING_FIELDS, *SEALED_FIELDS))
 _encode = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode
@@ -106,7 +107,7 @@ class Encoder(ABC):
         blocks = blocks_of(content)
         if "image" in self.model.input:
             return blocks
-        return [{"type": "text", "text": NO_IMAGE} if block.get("type") == "image_url" else block for block in blocks]
+        return [{"type": "text", "text": _NO_IMAGE} if block.get("type") == "image_url" else block for block in blocks]
 
     @staticmethod
     def _arguments(given: Any) -> tuple[str, Json]:
@@ -223,9 +224,6 @@ class OpenAIEncoder(Encoder):
         messages = (first, self._encoded if first else self._encoded[1:], self._shown_images())
         ending = (b'],"tools":[', tools, b"]}") if tools else (b"]}",)
         return b"".join((to_bytes(options)[:-1], b',"messages":[', *messages, *ending))
-
-
-_ONLY_WITH_TOOLS = ("tool_choice", "parallel_tool_calls")
 
 
 def _plain_if_text(blocks: list[Json]) -> str | list[Json]:

@@ -7,8 +7,11 @@ import time
 from collections.abc import Iterable, Mapping
 from email.utils import mktime_tz, parsedate_tz
 from typing import Any
+from urllib.parse import quote
 
 from ..errors import ContextOverflowError, LLMError, describe
+
+SHORT_IDS = "short ids"  # among what a server refuses: any call id but nine letters and digits
 
 _SHOWN_CHARS = 600
 _SEARCHED_CHARS = 20_000
@@ -54,21 +57,22 @@ _TRANSIENT = _any_of(
 )
 _WINDOW = (
     r'"n_ctx": (\d+)',
-    r"(?:context (?:length|size|window|limit)|(?:input|prompt|model) length|tokens allowed|limit)"
-    r"(?: is| of| only|:)* \(?(\d{3,})",
     r"> (\d{3,})",
+    r"(?:context (?:length|size|window|limit)|(?:maximum|allowed) (?:input|prompt|model) length|tokens allowed|limit)"
+    r"(?: is| of| only|:)* \(?(\d{3,})",
     r"(\d{3,}) maximum",
 )
 _TOKENS = (
     r'"n_prompt_tokens": (\d+)',
     r"(\d+) in (?:the|your) (?:messages|prompt)",
-    r"(\d+) (?:input tokens|tokens >)",
-    r"(?:resulted in|requested(?: about)?|hold|prompt of|first|contains|token count|request) \(?(\d{3,})",
+    r"(\d+) (?:input tokens|tokens >|\+ \d+ >)",
+    r"(?:resulted in|requested(?: about)?|hold|prompt of|input length|first|contains|token count|request) \(?(\d{3,})",
 )
 _UNSUPPORTED = _any_of(
     r"unsupported|not (supported|permitted|allowed)|extra_forbidden|additional propert",
     r"unknown (field|name|parameter|key|propert)|unrecogni[sz]ed|unexpected",
 )
+_NETWORK_ERRORS = ("APIConnectionError", "TransportError", "ChunkedEncodingError", "ConnectionError", "Timeout")
 _KEY_LIKE = r"\b(?:sk-|gsk_|xai-|AIza)[\w-]{12,}|(?<=Bearer )[\w.~+/=-]{12,}"
 _ADVICE = {
     401: "Check the API key.",
@@ -95,18 +99,11 @@ class ReportedFailure(Exception):
         self.body = body
 
 
-class ServerError(LLMError):
-    """An `LLMError` that keeps the server's whole words, redacted, so that a client can see what was refused."""
-
-    _said = ""
-
-
 def redact(text: str, secrets: Iterable[str] = ()) -> str:
-    for secret in sorted(filter(None, secrets), key=len, reverse=True):
-        for form in {secret, json.dumps(secret)[1:-1], secret.replace("/", "\\/")}:
-            # A short key such as "none" is also part of other words.
-            pattern = re.escape(form) if len(form) >= 8 else rf"(?<![\w.]){re.escape(form)}(?!\w)"
-            text = re.sub(pattern, "[redacted]", text)
+    # A shorter one is a placeholder for a local server, such as "none", and also an ordinary word.
+    for secret in sorted((secret for secret in secrets if len(secret) >= 6), key=len, reverse=True):
+        for form in (secret, json.dumps(secret)[1:-1], secret.replace("/", "\\/"), quote(secret, safe="")):
+            text = text.replace(form, "[redacted]")
     return re.sub(_KEY_LIKE, "[redacted]", text)
 
 
@@ -141,16 +138,19 @@ def _from_sdk(error: Exception, server: str, secrets: Iterable[str]) -> LLMError
             return failure(status, getattr(response, "headers", None) or {}, body, server, secrets)
     except Exception:  # a lookalike, whose attributes mean something else
         pass
-    families = {kind.__name__ for kind in type(error).__mro__}
-    transient = families & {"APIConnectionError", "TransportError", "ChunkedEncodingError", "Timeout"}
-    return LLMError(
-        f"{server} raised {readable(describe(error), secrets)}",
-        retryable=bool(transient or families & {"ConnectionError", "TimeoutError"}),
-    )
+    # Python's own ConnectionError and TimeoutError could be about anything that the user's function did.
+    families = {kind.__name__ for kind in type(error).__mro__ if kind.__module__ != "builtins"}
+    transient = not families.isdisjoint(_NETWORK_ERRORS)
+    return LLMError(f"{server} raised {readable(describe(error), secrets)}", retryable=transient)
 
 
 def failure(
-    status: int | None, headers: Mapping[str, str], body: Any, server: str, secrets: Iterable[str] = ()
+    status: int | None,
+    headers: Mapping[str, str],
+    body: Any,
+    server: str,
+    secrets: Iterable[str] = (),
+    advice: str | None = None,
 ) -> LLMError:
     """The error for a failed request. `status` is None if the failure came inside a reply that began well."""
     secrets = tuple(secrets)
@@ -165,23 +165,29 @@ def failure(
         overflow = ContextOverflowError(message, status=status)
         overflow._window, overflow._tokens = _number(_WINDOW, verdict), _number(_TOKENS, verdict)
         return overflow
-    if status and 300 <= status < 400:
-        target = re.split(r"[?#]", headers.get("location") or "another address")[0]
-        message += f" It redirects to {readable(target, secrets)}; use that in the base URL."
-    elif advice := _ADVICE.get(404 if re.search(r"(?i)no such route|unexpected endpoint", verdict) else status or 0):
-        message += f" ({advice})"
-    error = ServerError(
+    if advice := advice or _advice(status, headers, verdict):
+        message += f" ({readable(advice, secrets)})"
+    error = LLMError(
         message, status=status, retryable=_is_transient(status, verdict), retry_after=_retry_after(headers, verdict)
     )
-    error._said = redact(said, secrets)
+    vars(error)["_said"] = redact(said, secrets)  # uncut, for `refused_fields`
     return error
 
 
+def _advice(status: int | None, headers: Mapping[str, str], said: str) -> str | None:
+    if status and 300 <= status < 400:
+        target = re.split(r"[?#]", headers.get("location") or "another address")[0]
+        return f"It redirects to {target}; use that in the base URL."
+    return _ADVICE.get(405 if re.search(r"(?i)no such route|unexpected endpoint", said) else status or 0)
+
+
 def refused_fields(error: LLMError, fields: Iterable[str]) -> frozenset[str]:
-    """Those of `fields` that the server's complaint calls unsupported."""
-    if not isinstance(error, ServerError) or error.status not in (400, 422) or not re.search(_UNSUPPORTED, error._said):
-        return frozenset()
-    return frozenset(field for field in fields if re.search(rf"\b{field}\b", error._said))
+    """Those of `fields` that the server's complaint calls unsupported, and `SHORT_IDS` if it asks for them."""
+    said = vars(error).get("_said", "") if error.status in (400, 422) else ""
+    refused = {field for field in fields if re.search(rf"\b{field}\b", said) and re.search(_UNSUPPORTED, said)}
+    if re.search(r"(?i)tool.?call.?id.{0,200}(length of 9|9 char)", said):
+        refused.add(SHORT_IDS)
+    return frozenset(refused)
 
 
 def _is_overflow(status: int | None, said: str) -> bool:

@@ -1,0 +1,141 @@
+"""What the tests of this package share."""
+
+import json
+import threading
+import time
+from pathlib import Path
+from typing import Literal
+
+import psutil
+
+from yiemagent import (
+    ReasoningContent,
+    ReasoningDeltaEvent,
+    Retry,
+    TextDeltaEvent,
+    YiemAgent,
+    ask_agent,
+    stream_agent,
+    tool,
+)
+from yiemagent.testing import ScriptedModel
+
+ONCE = Retry(attempts=1)
+QUICKLY = Retry(max_delay=0)
+PIXEL = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mNk+M9QDwADhgGAWjR9awAAAABJRU5ErkJggg=="
+
+
+def cases(name):
+    return json.loads((Path(__file__).parent / "cases" / f"{name}.json").read_text(encoding="utf-8"))
+
+
+class Shop:
+    """The three tools of the cases. `ran` lists their calls."""
+
+    def __init__(self):
+        self.ran = []
+
+        @tool
+        def get_weather(city: str, units: Literal["celsius", "fahrenheit"] | None = None) -> str:
+            """Today's weather in a city."""
+            return self._record("get_weather", city=city, units=units)
+
+        @tool
+        def search_wine(query: str, max_results: int | None = None, tags: list[str] | None = None) -> str:
+            """Search the cellar."""
+            return self._record("search_wine", query=query, max_results=max_results, tags=tags)
+
+        @tool
+        def list_regions() -> str:
+            """The regions that we stock."""
+            return self._record("list_regions")
+
+        self.tools = [get_weather, search_wine, list_regions]
+
+    def _record(self, name, **arguments):
+        given = {key: value for key, value in arguments.items() if value is not None}
+        self.ran.append({"name": name, "arguments": given})
+        return "ok"
+
+
+class Outcome:
+    """One run with the shop's tools. With `streaming`, it also checks that each turn's deltas are that turn's text."""
+
+    def __init__(self, llm_call, *, streaming=False, **settings):
+        shop = Shop()
+        self.ran = shop.ran
+        self.agent = YiemAgent(llm_call, **{"tools": shop.tools, "retry": ONCE, **settings})
+        self.streaming = streaming
+
+    def run(self, message="Hello", **options):
+        if self.streaming:
+            self.events = list(stream_agent(self.agent, message, **options))
+            self.response = self.events[-1].response
+        else:
+            self.response = ask_agent(self.agent, message, **options)
+        replies = [message for message in self.response.messages if message.role == "assistant"]
+        self.first = replies[0]
+        self.reasoning = "".join(part.text for part in self.first.content if isinstance(part, ReasoningContent))
+        self.errors = [message.text for message in self.response.messages if getattr(message, "is_error", False)]
+        if self.streaming:
+            assert "".join(texts(self.events)) == "".join(reply.text for reply in replies)
+            assert "".join(texts(self.events, ReasoningDeltaEvent)).strip() == self.reasoning
+        return self
+
+
+def read(reply, **settings):
+    """The outcome of a run whose model first gives `reply`."""
+    return Outcome(ScriptedModel(reply, "Done."), **settings).run()
+
+
+def texts(events, kind=TextDeltaEvent):
+    return [event.text for event in events if isinstance(event, kind)]
+
+
+def eventually(condition):
+    """For what offers no event to wait on, such as a thread's end."""
+    deadline = time.monotonic() + 10
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.005)
+
+
+def sockets_to(port):
+    return [each for each in psutil.Process().net_connections() if each.raddr and each.raddr.port == port]
+
+
+def library_threads():
+    return [thread for thread in threading.enumerate() if thread.name.startswith("yiemagent")]
+
+
+def anthropic_reply(*blocks, stop="end_turn", **usage):
+    counts = {"input_tokens": 10, "output_tokens": 5, **usage}
+    content = [{"type": "text", "text": block} if isinstance(block, str) else block for block in blocks]
+    return {"id": "msg", "type": "message", "role": "assistant", "model": "m"} | {
+        "content": content,
+        "stop_reason": stop,
+        "stop_sequence": None,
+        "usage": counts,
+    }
+
+
+def anthropic_events(reply):
+    """A whole reply as the lines of Anthropic's stream."""
+    events = [{"type": "message_start", "message": reply | {"content": [], "stop_reason": None}}, {"type": "ping"}]
+    events[0]["message"]["usage"] = reply["usage"] | {"output_tokens": 1}
+    for index, block in enumerate(reply["content"]):
+        start, deltas = block, []
+        if block["type"] in ("text", "thinking"):
+            kind = block["type"]
+            start = {"type": kind, kind: ""} | ({"signature": ""} if kind == "thinking" else {})
+            deltas = [{"type": f"{kind}_delta", kind: part} for part in (block[kind][:3], block[kind][3:])]
+            deltas += [{"type": "signature_delta", "signature": block["signature"]}] if kind == "thinking" else []
+        elif block["type"] == "tool_use":
+            start, text = block | {"input": {}}, json.dumps(block["input"]) if block["input"] else ""
+            deltas = [{"type": "input_json_delta", "partial_json": part} for part in ("", text[:5], text[5:])]
+        events.append({"type": "content_block_start", "index": index, "content_block": start})
+        events += [{"type": "content_block_delta", "index": index, "delta": delta} for delta in deltas]
+        events.append({"type": "content_block_stop", "index": index})
+    usage = {"output_tokens": reply["usage"]["output_tokens"]}
+    events += [{"type": "message_delta", "delta": {"stop_reason": reply["stop_reason"]}, "usage": usage}]
+    return [f"event: {event['type']}\ndata: {json.dumps(event)}\n\n" for event in [*events, {"type": "message_stop"}]]

@@ -1,0 +1,457 @@
+"""Replies of the same kinds as the cases, and replies that are no replies."""
+
+import copy
+import json
+import random
+import re
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.models.kit import Outcome, anthropic_events, cases, read, texts
+from tests.support.llm_server import chunk, chunks_of, completion
+from yiemagent import (
+    AgentToolCall,
+    AssistantMessage,
+    AssistantMessageToolCall,
+    LLMError,
+    LLMUsage,
+    YiemAgent,
+    ask_agent,
+    stream_agent,
+)
+from yiemagent.testing import ScriptedModel
+
+PORTO = {"name": "get_weather", "arguments": {"city": "Porto"}}
+LYON = {"name": "get_weather", "arguments": {"city": "Lyon"}}
+CALL = f"<tool_call>\n{json.dumps(PORTO)}\n</tool_call>"
+SIZES = pytest.mark.parametrize("size", [None, 1, 2, 7], ids=["whole", "by1", "by2", "by7"])
+
+
+def read_text(text, size, finish="stop", **settings):
+    reply = completion(text, finish=finish)
+    return read(chunks_of(reply, size) if size else reply, streaming=True, **settings)
+
+
+def with_arguments(arguments, name="get_weather"):
+    return {"message": {"tool_calls": [{"function": {"name": name, "arguments": arguments}}]}}
+
+
+@SIZES
+@pytest.mark.parametrize(
+    ("text", "said", "calls"),
+    [
+        (f"Let me check.{CALL}", "Let me check.", [PORTO]),
+        (f"I will call the tool:\n\n{CALL}\n", "I will call the tool:", [PORTO]),
+        (f"{CALL}\nOne moment.", "One moment.", [PORTO]),
+        (f"Porto.\n{CALL}\nAnd Lyon.\n{CALL.replace('Porto', 'Lyon')}", "Porto.\nAnd Lyon.", [PORTO, LYON]),
+        (f"```\ncode\n```\n{CALL}", "```\ncode\n```", [PORTO]),
+        (f"A stray ` mark.\n{CALL}", "A stray ` mark.", [PORTO]),
+        (CALL.removesuffix("</tool_call>"), "", [PORTO]),
+        (CALL.replace("arguments", "parameters"), "", [PORTO]),
+        (f"[TOOL_CALLS]{json.dumps([PORTO, LYON])}", "", [PORTO, LYON]),
+        ('[TOOL_CALLS]get_weather[ARGS]{"city": "Porto"}', "", [PORTO]),
+        ('<function=get_weather>{"city": "Porto"}</function>', "", [PORTO]),
+        (f"<|python_tag|>{json.dumps(PORTO)}", "", [PORTO]),
+        ("<tool_call>get_weather\n<arg_key>city</arg_key>\n<arg_value>Porto</arg_value>\n</tool_call>", "", [PORTO]),
+        ("<function=list_regions>\n</function>", "", [{"name": "list_regions", "arguments": {}}]),
+        (
+            CALL.replace("Porto", "a</think></tool_call>```") + CALL,
+            "",
+            [{"name": "get_weather", "arguments": {"city": "a</think></tool_call>```"}}, PORTO],
+        ),
+    ],
+)
+def test_a_leaked_call_runs_and_never_shows(text, said, calls, size):
+    outcome = read_text(text, size)
+    assert (outcome.first.text, outcome.ran) == (said, calls)
+
+
+@SIZES
+@pytest.mark.parametrize(
+    "text",
+    [
+        f"You would write {CALL} to ask.",
+        f"The syntax is {CALL}",
+        f"Like this:\n{CALL}\nI have not sent it.",
+        f"{CALL} is how a call looks.",
+        f"`{CALL.replace(chr(10), '')}`",
+        f"~~~\n{CALL}\n~~~",
+        f"```xml\n{CALL}",
+        f"````md\n```\n{CALL}\n```\n````",
+        f"> {CALL}",
+        f"Example:\n\n    {CALL}",
+        CALL.replace("get_weather", "order_wine"),
+        json.dumps(PORTO),
+        "<tool_call> is a tag.",
+        "  Spaces stay, as do 1 < 2, [T] and <thin things.\n\n",
+        "It ends its notes with </think> and then answers.",
+        "Notes go between <think>and</think> tags.",
+        "```\n</think>\n```",
+        "It ends in <tool_",
+    ],
+)
+def test_ordinary_text_and_quoted_calls_are_left_untouched(text, size):
+    outcome = read_text(text, size)
+    assert (outcome.response.text, outcome.ran, outcome.reasoning) == (text, [], "")
+
+
+@SIZES
+@pytest.mark.parametrize(
+    ("text", "finish"),
+    [
+        (CALL[:-20], "length"),
+        (CALL, "length"),
+        (CALL[:-20], "stop"),
+        (CALL.replace('"Porto"', ""), "stop"),
+        ("<function=get_weather>\n<parameter=city>\nPor", "stop"),
+        ("<function=search_wine><parameter=query>a<parameter=max_results>3</parameter></function>", "stop"),
+    ],
+)
+def test_a_broken_leaked_call_gets_an_error_result(text, finish, size):
+    outcome = read_text(text, size, finish)
+    assert (outcome.first.text, outcome.ran) == ("", [])
+    assert [error[:18] for error in outcome.errors] == ["Invalid arguments:"]
+
+
+@SIZES
+def test_reading_leaked_calls_can_be_turned_off(size):
+    outcome = read_text(CALL, size, read_leaked_calls=False)
+    assert (outcome.response.text, outcome.ran) == (CALL, [])
+
+
+def test_a_call_that_is_both_parsed_and_left_in_the_text_runs_once():
+    outcome = read(completion(f"Checking.\n{CALL}", calls=[("get_weather", {"city": "Porto"})]))
+    assert (outcome.first.text, outcome.ran) == ("Checking.", [PORTO])
+
+
+@SIZES
+@pytest.mark.parametrize(
+    "text", ["\n<think>Hm.</think>\n\nDry.", "[THINK]Hm.[/THINK]Dry.", "<think></think><think>Hm.</think>Dry."]
+)
+def test_leading_think_tags_hold_reasoning(text, size):
+    outcome = read_text(text, size)
+    assert (outcome.response.text, outcome.reasoning) == ("Dry.", "Hm.")
+
+
+@SIZES
+def test_a_call_considered_before_a_lone_closing_tag_does_not_run(size):
+    reply = completion(f"I could ask.\n{CALL}\n</think>\nDry.")
+    outcome = read(chunks_of(reply, size) if size else reply)
+    assert (outcome.response.text, outcome.ran, outcome.reasoning) == ("Dry.", [], f"I could ask.\n{CALL}")
+
+
+def test_a_stream_that_began_in_thought_shows_no_tag_and_teaches_us_to_wait():
+    first, second = completion(f"Hm.\n</think>\n{CALL}"), completion("So.\n</think>\nDry.")
+    agent = Outcome(ScriptedModel(chunks_of(first), chunks_of(second))).agent
+    events = list(stream_agent(agent, "Hello"))
+    assert "".join(texts(events)).split() == ["Hm.Dry."]
+    assert events[-1].response.text == "Dry."
+
+
+def test_text_is_passed_on_before_the_next_chunk_is_read():
+    seen = []
+
+    def llm_call(request):
+        for word in ("One", " two", " three"):
+            yield chunk(content=word)
+            assert seen[-1] == word
+
+    for event in stream_agent(YiemAgent(llm_call), "Count"):
+        seen += texts([event])
+    assert seen == ["One", " two", " three"]
+
+
+def test_a_surrogate_pair_split_between_deltas_is_one_character():
+    assert read(iter([chunk(content="a\ud83c"), chunk(content="\udf77")]), streaming=True).response.text == "a🍷"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "city"),
+    [
+        ('{"city": "Porto",}', "Porto"),
+        ('{"city": "a,}"}', "a,}"),
+        ('{"city": "a,}",\n}', "a,}"),
+        ('{"city": "a\nb"}', "a\nb"),
+        ('```{"city": "```"}```', "```"),
+        ('{"city": "{\\"a\\": 1}"}', '{"a": 1}'),
+    ],
+)
+def test_arguments_with_one_reading_are_repaired(arguments, city):
+    assert read(with_arguments(arguments)).ran == [{"name": "get_weather", "arguments": {"city": city}}]
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        '{"city": "Porto"}{"city": "Lyon"}',
+        '{"city": "Porto"',
+        '{"city": "Porto", "x": NaN}',
+        '{"city": "Porto", "x": 1e999}',
+        {"city": "Porto", "x": float("inf")},
+        {"city": "Porto", "x": object()},
+        '{"city": "Porto", "x": ' + "[" * 65 + "]" * 65 + "}",
+        "[" * 100_000,
+        "Porto",
+        7,
+    ],
+    ids=lambda value: repr(value)[:30],
+)
+def test_other_arguments_do_not_run(arguments):
+    outcome = read(with_arguments(arguments))
+    assert outcome.ran == []
+    assert [error[:18] for error in outcome.errors] == ["Invalid arguments:"]
+
+
+def test_no_call_of_a_cut_off_reply_runs():
+    outcome = read(completion(calls=[("list_regions", {}), ("get_weather", {"city": "P"})], finish="length"))
+    assert (outcome.ran, len(outcome.errors)) == ([], 2)
+
+
+def test_a_made_up_name_is_replayed_in_a_form_that_servers_accept():
+    model = ScriptedModel(with_arguments("{}", "order wine!" * 10), "Done.")
+    Outcome(model).run()
+    assert re.fullmatch(r"[\w-]{1,64}", model.requests[1]["messages"][2]["tool_calls"][0]["function"]["name"])
+
+
+def test_made_up_ids_suit_mistral():
+    assert re.fullmatch("[A-Za-z0-9]{9}", read(with_arguments('{"city": "Porto"}')).first.tool_calls[0].id)
+
+
+def test_alternative_choices_do_not_all_run():
+    reply = completion(calls=[("get_weather", {"city": "Porto"})])
+    reply["choices"].append(completion(calls=[("get_weather", {"city": "Lyon"})])["choices"][0] | {"index": 1})
+    assert read(reply).ran == [PORTO]
+
+
+def fragment(arguments, name=None, **fields):
+    return chunk(tool_calls=[{**fields, "function": {"name": name, "arguments": arguments}}])
+
+
+@pytest.mark.parametrize(
+    ("chunks", "calls"),
+    [
+        ([fragment("{}", "get_weather", index=0), fragment('{"city": "Porto"}', index=0)], [PORTO]),
+        ([fragment(None, "get_", index=0), fragment('{"city": "Porto"}', "weather", index=0)], [PORTO]),
+        ([fragment('{"city": "Porto"}', "get_weather", index=0, id="a")] * 2, [PORTO]),
+        ([fragment('{"city": ', "get_weather", index=0), fragment('"Porto"}', index=1)], [PORTO]),
+        ([fragment('{"city": ', "get_weather", id="a"), fragment('"Porto"}', "get_weather", id="b")], [PORTO]),
+        ([fragment(json.dumps(call["arguments"]), "get_weather") for call in (PORTO, LYON)], [PORTO, LYON]),
+        ([fragment(call["arguments"], "get_weather", index=0) for call in (PORTO, LYON)], [PORTO, LYON]),
+        (
+            [
+                fragment('{"city": ', "get_weather", id="a"),
+                fragment('{"city": ', "get_weather", id="b", index=1),
+                fragment('"Porto"}', id="a"),
+                fragment('"Lyon"}', id="b"),
+            ],
+            [PORTO, LYON],
+        ),
+        (
+            [chunk(function_call={"name": "get_weather"}), chunk(function_call={"arguments": '{"city": "Porto"}'})],
+            [PORTO],
+        ),
+        ([{"message": {"tool_calls": [{"function": PORTO}]}, "done": False}, {"message": {}, "done": True}], [PORTO]),
+    ],
+)
+def test_fragments_join_into_the_calls_that_were_meant(chunks, calls):
+    outcome = read(iter(chunks))
+    assert (outcome.ran, outcome.errors) == (calls, [])
+
+
+@pytest.mark.parametrize(
+    ("reply", "stop_reason"),
+    [
+        (completion("Dry and", finish="length"), "length"),
+        (completion("Dry and", finish="content_filter"), "refusal"),
+        (completion(refusal="No."), "refusal"),
+        (completion("Dry.", finish="eos"), "end_turn"),
+        (AssistantMessage("Dry and", stop_reason="length"), "length"),
+    ],
+)
+def test_the_stop_reason_reaches_the_response(reply, stop_reason):
+    assert read(reply).response.stop_reason == stop_reason
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        "",
+        " \n",
+        completion(None),
+        completion(""),
+        completion("", finish="length"),
+        completion("", finish="content_filter"),
+        completion("<think>And so"),
+        completion(None, reasoning_content="Hm."),
+        {"content": []},
+        AssistantMessage(),
+        iter(()),
+    ],
+)
+def test_a_reply_with_nothing_in_it_is_no_answer(reply):
+    with pytest.raises(LLMError):
+        read(reply)
+
+
+@pytest.mark.parametrize(("reply", "shown"), [(None, "null"), (42, "42"), ({"hello": 1}, "hello"), (b"hi", "bytes")])
+def test_what_is_no_reply_is_shown_in_the_error(reply, shown):
+    with pytest.raises(LLMError, match=shown):
+        read(reply)
+
+
+def test_an_async_client_is_named_as_the_mistake():
+    async def create():
+        return "Dry."
+
+    with pytest.raises(LLMError, match="blocking client"):
+        ask_agent(YiemAgent(lambda request: create()), "Hello")
+
+
+def test_a_returned_message_is_copied():
+    mine = AssistantMessageToolCall(
+        tool_calls=[AgentToolCall("a", "get_weather", {"city": "Porto"})], metadata={"k": 1}
+    )
+    outcome = read(mine)
+    mine.tool_calls[0].arguments["city"] = "Lyon"
+    assert mine.tool_calls[0].arguments == {"city": "Lyon"}
+    assert (outcome.first.tool_calls[0].arguments, outcome.first.metadata) == ({"city": "Porto"}, {"k": 1})
+
+
+@pytest.mark.parametrize(
+    ("usage", "expected"),
+    [
+        ({"prompt_tokens": 9, "completion_tokens": 2, "prompt_tokens_details": {"cached_tokens": 4}}, (9, 2, 4, 0)),
+        ({"input_tokens": 1, "cache_read_input_tokens": 4, "cache_creation_input_tokens": 2}, (7, 0, 4, 2)),
+        ({"prompt_tokens": 9, "cache_read_input_tokens": 4, "completion_tokens": None}, (9, 0, 4, 0)),
+        ({"prompt_tokens": 9, "completion_tokens": 2, "total_tokens": 50}, (9, 41, 0, 0)),
+        ({"prompt_tokens": "9", "completion_tokens": -1}, (9, 0, 0, 0)),
+        ("many", (0, 0, 0, 0)),
+    ],
+)
+def test_usage_is_read_under_each_name(usage, expected):
+    assert read({"content": "Dry.", "usage": usage}).response.usage == LLMUsage(*expected)
+
+
+def test_a_users_stream_is_closed_when_the_reader_stops():
+    closed = []
+
+    def llm_call(request):
+        try:
+            while True:
+                yield chunk(content="la")
+        finally:
+            closed.append(True)
+
+    events = stream_agent(YiemAgent(llm_call), "Sing")
+    next(event for event in events if texts([event]))
+    events.close()
+    assert closed == [True]
+
+
+def outcome_or_error(reply):
+    try:
+        return read(reply).response.text.strip()
+    except LLMError as error:
+        assert error.__cause__ is None  # so the reader refused it, and did not trip over it
+        return str(error)
+
+
+KEYS = [
+    "choices",
+    "message",
+    "delta",
+    "content",
+    "tool_calls",
+    "function",
+    "function_call",
+    "name",
+    "arguments",
+    "id",
+    "index",
+    "type",
+    "text",
+    "thinking",
+    "usage",
+    "error",
+    "finish_reason",
+    "stop_reason",
+    "reasoning",
+    "reasoning_details",
+    "refusal",
+    "done",
+    "input",
+    "content_block",
+    "prompt_tokens",
+    "code",
+]
+WORDS = [
+    "text",
+    "thinking",
+    "tool_use",
+    "tool_calls",
+    "get_weather",
+    "length",
+    "content_block_start",
+    "content_block_delta",
+    "{}",
+    "<think>",
+]
+JSON = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=5) | st.sampled_from(WORDS),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from(KEYS), inner, max_size=4),
+    max_leaves=12,
+)
+
+
+@settings(max_examples=300, derandomize=True, deadline=None, database=None)
+@given(JSON)
+def test_no_json_value_raises_anything_but_llm_error(value):
+    assert outcome_or_error(lambda request: {"choices": [{"message": value}]})
+    assert outcome_or_error(iter([value, value]))
+    try:
+        assert ask_agent(Outcome(lambda request: value if len(request["messages"]) < 3 else "Done.").agent, "Hi").text
+    except LLMError as error:
+        assert error.__cause__ is None
+
+
+def damage(value, chance):
+    """Replace one part of a JSON value."""
+    value = copy.deepcopy(value)
+    spots, pending = [], [value]
+    while pending:
+        part = pending.pop()
+        for key in part if isinstance(part, dict) else range(len(part)):
+            spots.append((part, key))
+            pending += [part[key]] if isinstance(part[key], dict | list) else []
+    part, key = chance.choice(spots)
+    part[key] = chance.choice([None, True, 0, -1, 1.5, "", "x", [], {}, [None], [[]], [{}], {"type": []}, *WORDS])
+    return value
+
+
+def test_no_damage_to_a_real_reply_or_stream_raises_anything_but_llm_error():
+    chance = random.Random(3)
+    replies = [case["reply"] for case in cases("replies")]
+    bodies = ["".join(case["chunks"]) for case in cases("streams")]
+    bodies += ["".join(anthropic_events(reply)) for reply in replies if reply.get("type") == "message"] * 3
+    streams = [chunks for body in bodies if (chunks := re.findall(r"data: (\{.*\})\r?\n", body))]
+    for _ in range(1500):
+        assert outcome_or_error(damage(chance.choice(replies), chance))
+        assert outcome_or_error(iter(damage(list(map(json.loads, chance.choice(streams))), chance)))
+
+
+def test_any_text_reads_the_same_however_it_is_cut_into_deltas():
+    chance = random.Random(5)
+    parts = [CALL, "<think>", "</think>", "<tool_call>", "</tool_call>", "`", "```", "~~~", "\n", " ", "Dry.", "a", "<"]
+
+    def reading(reply):
+        try:
+            outcome = read(reply)
+        except LLMError:
+            return None
+        return outcome.first.text, outcome.reasoning, outcome.ran, len(outcome.errors)
+
+    for _ in range(700):
+        reply = completion("".join(chance.choices(parts, k=chance.randint(1, 8))))
+        assert reading(chunks_of(reply, chance.randint(1, 9))) == reading(reply), reply["choices"]
