@@ -12,8 +12,12 @@ from yiemagent.mcp import MCPClient, StdioTransport
 PEER = str(Path(__file__).with_name("peer.py"))
 
 
-def stdio(era="modern", *quirks, **options):
-    return MCPClient(StdioTransport([sys.executable, "-S", PEER, era, *quirks], **options))
+def peer_command(era="modern", *quirks):
+    return [sys.executable, "-S", PEER, era, *quirks]
+
+
+def stdio(*arguments, **options):
+    return MCPClient(StdioTransport(peer_command(*arguments), **options))
 
 
 def call(client, name, **arguments):

@@ -3,6 +3,8 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from yiemagent import AbortedError, ImageContent, MCPError, RunContext
 from yiemagent.mcp import MCPClient
@@ -65,7 +67,7 @@ def test_refused_names_are_mapped_without_collisions_and_reach_the_server_as_its
     assert len(set(names(tools))) == len(theirs)
     assert all(re.fullmatch(r"[A-Za-z0-9_-]{1,64}", name) for name in names(tools))
     assert [each.execute({}).text for each in tools] == theirs
-    assert [client.call_tool(each.name).text for each in tools] == theirs
+    assert [MCPClient(Server(*theirs)).call_tool(each.name).text for each in tools] == theirs
 
 
 @pytest.mark.parametrize(("prefix", "name"), [("git", "git_log"), ("git_", "git_log"), ("git-", "git-log")])
@@ -93,14 +95,6 @@ def test_a_schema_is_kept_whole():
         "x-vendor": [1],
     }
     assert MCPClient(Server(definition("t", inputSchema=schema))).list_tools()[0].input_schema == schema
-
-
-def test_a_schema_gets_the_properties_and_items_that_providers_need():
-    nested = {"properties": {"items": {"anyOf": [{"type": "array", "items": {"type": ["array", "null"]}}]}}}
-    bare, repaired = MCPClient(Server("bare", definition("nested", inputSchema=nested))).list_tools()
-    assert bare.input_schema == {"type": "object", "properties": {}}
-    assert repaired.input_schema["properties"]["items"]["anyOf"][0]["items"] == {"type": ["array", "null"], "items": {}}
-    assert "type" not in nested
 
 
 @pytest.mark.parametrize(
@@ -189,6 +183,60 @@ def test_a_failure_raises_with_its_prefix_and_is_not_resent(reply, message):
     with pytest.raises(MCPError, match=f"^{message}"):
         MCPClient(transport).call_tool("t")
     assert sent == ["tools/call"]
+
+
+WORDS = st.sampled_from(
+    [
+        "name",
+        "inputSchema",
+        "properties",
+        "type",
+        "object",
+        "title",
+        "description",
+        "annotations",
+        "text",
+        "image",
+        "data",
+        "mimeType",
+        "resource",
+        "blob",
+        "uri",
+        "resource_link",
+        "message",
+        "method",
+        "input_required",
+        "�",
+    ]
+)
+VALUES = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | WORDS,
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(WORDS, inner, max_size=5),
+    max_leaves=12,
+)
+FIELDS = ("nextCursor", "ttlMs", "structuredContent", "isError", "resultType", "inputRequests")
+RESULTS = st.fixed_dictionaries(
+    {"tools": st.lists(VALUES, max_size=3), "content": VALUES}, optional=dict.fromkeys(FIELDS, VALUES)
+)
+
+
+@settings(derandomize=True, deadline=None, max_examples=150, database=None)
+@given(VALUES | st.fixed_dictionaries({"result": RESULTS | VALUES}, optional={"error": VALUES}))
+def test_no_reply_raises_anything_but_an_mcp_error(reply):
+    client = MCPClient(lambda method, params: reply)
+    for use in (client.list_tools, lambda: client.call_tool("t").content):
+        try:
+            assert isinstance(use(), list | tuple)
+        except MCPError as error:
+            assert str(error).startswith(("MCP error: ", "MCP call error: "))
+
+
+def test_a_servers_error_keeps_its_code_and_data():
+    client = MCPClient(lambda method, params: {"error": {"code": -32042, "message": "Log in", "data": {"a": 1}}})
+    for use in (client.list_tools, lambda: client.call_tool("t")):
+        with pytest.raises(MCPError) as caught:
+            use()
+        assert (str(caught.value), caught.value.code, caught.value.data) == ("MCP error: Log in", -32042, {"a": 1})
 
 
 def test_a_call_that_asks_for_input_is_continued_and_its_questions_declined():

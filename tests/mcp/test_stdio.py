@@ -193,7 +193,7 @@ def test_secrets_stay_out_of_errors_logs_and_reprs(tmp_path, caplog):
     command = [sys.executable, PEER, "modern", "--token", "hunter1", "--api-key=hunter2", "pg://me:hunter3@db/x"]
     with StdioTransport(command, env={"API_KEY": "hunter4"}) as transport, pytest.raises(MCPError) as caught:
         MCPClient(transport).call_tool("die", {"mark": str(tmp_path / "mark")})
-    assert "out of luck with ***" in caplog.text
+    assert "out of luck with [redacted]" in caplog.text
     assert "hunter" not in f"{caught.value} {transport!r} {caplog.text}"
 
 

@@ -75,10 +75,6 @@ class Catalog:
         self._outage_cost = 0.0
         self._outage_error = call_error("the server is not answering, and will be tried again later")
 
-    def cached(self, caller: Hashable, run: RunContext) -> Listing:
-        with self._changed:
-            return self._entry(caller, run).listing
-
     def get(
         self,
         caller: Hashable,

@@ -1,8 +1,10 @@
 """Listing and calling a server's tools, over any transport."""
 
 import json
+import re
 from collections.abc import Callable, Hashable, Iterable, Mapping
-from functools import cached_property
+from copy import copy
+from functools import cached_property, partial
 from typing import Any, Self, TypeAlias
 from weakref import WeakValueDictionary
 
@@ -24,6 +26,11 @@ from .waiting import deadline_after, time_left
 Transport: TypeAlias = Callable[..., Mapping[str, Any]]
 
 _MAX_INPUT_ROUNDS = 10
+_MAYBE_MAPPED = re.compile(r"_[0-9a-f]{6}$")  # as `wire_name` ends a name
+
+
+class UnauthorizedError(MCPError):
+    """The server refused the caller's token, and read nothing else."""
 
 
 class BuiltInTransport:
@@ -84,7 +91,7 @@ class MCPClient:
         """The server's tools, under names that providers accept. The list is cached; `refresh` asks again."""
         listing, error = self._listing(run or RunContext(), refresh=refresh)
         if error:
-            raise MCPError(*error.args) from error.__cause__  # several threads may share this failure
+            raise copy(error) from error.__cause__  # several threads may share this failure
         return list(listing.tools)
 
     def call_tool(
@@ -153,10 +160,11 @@ class MCPClient:
         raise call_error(f"the server still asked for input after {_MAX_INPUT_ROUNDS} rounds")
 
     def _server_name(self, name: str, run: RunContext) -> str:
-        known = self._catalog.get().cached(self._built_in._view(run)[0], run).server_names
-        if name not in known and name not in known.values() and self._prefix and name.startswith(self._prefix):
-            known = self._listing(run)[0].server_names
-        name = known.get(name, name)
+        if (self._prefix and name.startswith(self._prefix)) or _MAYBE_MAPPED.search(name):
+            listing, error = self._listing(run)
+            if error and name not in listing.server_names:
+                raise copy(error) from error.__cause__
+            name = listing.server_names.get(name, name)
         if not self._includes(name):
             raise call_error(f"the tool {name!r} is not in this client's include list")
         return name
@@ -165,13 +173,23 @@ class MCPClient:
         return self._include is None or not self._include.isdisjoint((name, wire_name(self._prefix + name)))
 
     def _listing(self, run: RunContext, **how: bool) -> tuple[Listing, MCPError | None]:
-        caller, version, send = self._built_in._view(run)
-        return self._catalog.get().get(caller, version, lambda run: self._fetch(send or self._send, run), run, **how)
+        refused = object()
+        for _ in range(2):
+            caller, version, send = self._built_in._view(run)
+            if caller == refused:
+                break
+            listing, error = self._catalog.get().get(caller, version, partial(self._fetch, send), run, **how)
+            if not (error and isinstance(error.__cause__, UnauthorizedError)):
+                break
+            refused = caller  # if the token has been renewed since, the list is kept under the new one
+        return listing, error
 
-    def _fetch(self, send: Transport, run: RunContext) -> Listing:
+    def _fetch(self, send: Transport | None, run: RunContext) -> Listing:
         negotiated = self._built_in._negotiates
         pages, problems = read_pages(
-            lambda params: self._request(send, "tools/list", params, run), self._built_in.timeout, negotiated
+            lambda params: self._request(send or self._send, "tools/list", params, run),
+            self._built_in.timeout,
+            negotiated,
         )
         tools, names = self._convert([each for page in pages for each in page["tools"]], problems)
         for problem in problems:

@@ -12,7 +12,8 @@ from ..limits import MAX_REPLY_BYTES
 from ..run import RunContext, log, raise_if_aborted
 from . import handshake, protocol
 from .handshake import PROBE, Agreement, Era
-from .process import Launch, ServerProcess
+from .launch import Launch
+from .process import ServerProcess
 from .protocol import Json, call_error, cut, object_at
 from .waiting import deadline_after, sooner, time_left, wait_until
 

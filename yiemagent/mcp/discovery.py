@@ -7,14 +7,14 @@ from typing import TypeAlias
 
 from attrs import define
 
-from ..errors import MCPError
+from ..errors import MCPError, describe
 from ..events import ErrorEvent
 from ..results import ToolListing
-from ..run import RunContext, log
+from ..run import RunContext, log, raise_if_aborted
 from ..tools.definition import AgentTool
 from .catalog import NO_TOOLS, Listing
 from .client import BuiltInTransport, MCPClient, Transport
-from .protocol import Json
+from .protocol import Json, call_error
 
 MCPServer: TypeAlias = MCPClient | Transport | Sequence[MCPClient | Transport]
 Tools: TypeAlias = Mapping[str, AgentTool]
@@ -54,8 +54,9 @@ class Discovery:
         new_run = not run.run_id or server.failed_in != run.run_id
         try:
             listing, error = server.client._listing(run, refresh=refresh, patient=False, retry=new_run)
-        except MCPError as unknown_caller:
-            listing, error = NO_TOOLS, unknown_caller
+        except Exception as other:  # as when the headers function fails: we cannot tell whose list to use
+            raise_if_aborted(run.signal)
+            listing, error = NO_TOOLS, other if isinstance(other, MCPError) else call_error(describe(other))
         if error is None:
             server.failure = None
         elif server.failure != str(error) or (run.run_id and new_run):

@@ -2,81 +2,30 @@
 
 import atexit
 import os
-import re
-import shutil
+import select
 import signal
 import subprocess
 import sys
 import threading
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
 from logging import DEBUG
 from typing import IO, Protocol
 
-from attrs import define, field, frozen
+from attrs import define, field
 
-from ..fork import PerProcess
+from ..fork import PerProcess, this_process
 from ..limits import MAX_REPLY_BYTES
 from ..run import log
+from .launch import Launch
+from .waiting import halt_if_forked
 
 GRACE = 2.0  # after the end of input, and again after SIGTERM
 _CHUNK = 2**16
 _EDGE = 256  # what is kept of each end of a line that is too long
 _STDERR_KEPT = 8192
 _STDERR_SHOWN = 1500
-
-# The application's own keys and passwords are none of a server's business.
-_INHERITED = (
-    *("HOME", "LOGNAME", "PATH", "SHELL", "TERM", "USER", "LANG", "LC_ALL", "LC_CTYPE", "TMPDIR", "TZ"),
-    *("APPDATA", "COMSPEC", "LOCALAPPDATA", "PATHEXT", "PROGRAMFILES", "SYSTEMROOT", "TEMP", "USERPROFILE"),
-)
-_SECRET_NAME = re.compile(r"key|token|secret|pass|auth|credential", re.IGNORECASE)
-_URL_PASSWORD = re.compile(r"://[^/:@\s]*:([^/\s]+)@")
-
-
-@frozen(repr=False)
-class Launch:
-    command: tuple[str, ...]
-    env: Mapping[str, str]
-    cwd: str | None
-
-    @property
-    def name(self) -> str:
-        """The program alone, as arguments may hold a password."""
-        return self.hide_secrets(self.command[0])
-
-    def hide_secrets(self, text: str) -> str:
-        """A failing server tends to print its settings."""
-        flags = zip(self.command, self.command[1:], strict=False)
-        named = [*self.env.items(), *(pair for pair in flags if pair[0].startswith("-") and "=" not in pair[0])]
-        named += [word.partition("=")[::2] for word in " ".join(self.command).split()]
-        secrets = {value for name, value in named if _SECRET_NAME.search(name) and len(value) >= 4}
-        secrets.update(value for value in self.env.values() if len(value) >= 12 and not os.path.isabs(value))
-        secrets.update(_URL_PASSWORD.findall(" ".join([*self.command, *self.env.values()])))
-        for secret in sorted(secrets, key=len, reverse=True):
-            text = text.replace(secret, "***")
-        return text
-
-    def spawn(self) -> "subprocess.Popen[bytes]":
-        env = {name: os.environ[name] for name in _INHERITED if name in os.environ} | dict(self.env)
-        program, *arguments = self.command
-        if sys.platform == "win32":
-            program = shutil.which(program, path=env.get("PATH")) or program  # npx is npx.cmd there
-        pipe = subprocess.PIPE
-        # Unbuffered, so that a forked child has nothing of its parent's to flush.
-        return subprocess.Popen(
-            [program, *arguments], 0, None, pipe, pipe, pipe, env=env, cwd=self.cwd, start_new_session=True
-        )
-
-    def explain(self, error: Exception) -> str:
-        if self.cwd is not None and not os.path.isdir(self.cwd):
-            return f"could not be started: its cwd {self.cwd!r} is not a directory"
-        if not isinstance(error, FileNotFoundError):
-            return f"could not be started: {self.hide_secrets(str(error))}"
-        if " " in self.command[0]:
-            return "was not found; give each word of the command as an item of its own"
-        return "was not found; install it, or give its full path"
 
 
 class Listener(Protocol):
@@ -96,12 +45,42 @@ class Outgoing:
     begun: bool = False  # whether the server may have read any of it
 
 
+class _Pipe:
+    """The wait for a pipe is apart from its use, so that a forked child cannot take its parent's replies."""
+
+    def __init__(self, descriptor: int, owner: tuple[int, int]) -> None:
+        self._descriptor = descriptor
+        self._owner = owner
+        if sys.platform != "win32":
+            os.set_blocking(descriptor, False)
+
+    def read(self) -> bytes:
+        while True:
+            self._wait(writing=False)
+            with suppress(BlockingIOError):
+                return os.read(self._descriptor, _CHUNK)
+
+    def write(self, data: memoryview) -> int:
+        while True:
+            self._wait(writing=True)
+            with suppress(BlockingIOError):
+                return os.write(self._descriptor, data)
+
+    def _wait(self, *, writing: bool) -> None:
+        if sys.platform != "win32":
+            poll = select.poll()
+            poll.register(self._descriptor, select.POLLOUT if writing else select.POLLIN)
+            poll.poll()
+        halt_if_forked(self._owner)
+
+
 class ServerProcess:
     """Each pipe has a thread, so no caller ever blocks on the server. `_keep` starts the process and ends it."""
 
     def __init__(self, launch: Launch, listener: Listener) -> None:
         self._launch = launch
         self._listener = listener
+        self._owner = this_process()
         self._changed = threading.Condition()
         self._to_write = threading.Condition()
         self._outbox: deque[Outgoing] = deque()
@@ -162,6 +141,7 @@ class ServerProcess:
         return f". Its stderr ends: {text[-_STDERR_SHOWN:]}" if text else ""
 
     def _keep(self) -> None:
+        halt_if_forked(self._owner)
         try:
             if not self.stopping:
                 self._supervise(self._launch.spawn())
@@ -184,24 +164,34 @@ class ServerProcess:
             self._wait(lambda: not self._busy, min(self._grace or 0, 0.5))
             self._listener.on_end(_describe_end(child.returncode) + self.last_words())
             self._wait(lambda: "exit" not in self._busy, max((self._grace or 0) - 0.5, 0))
-            _signal_all(child, kill=False)
+            self._signal_all(child, kill=False)
             self._wait(lambda: not self._busy, GRACE)
         finally:
             self.stop()
-            _signal_all(child, kill=True)
+            self._signal_all(child, kill=True)
         if self._wait(lambda: not self._busy, 1):
             for thread in threads:
                 thread.join(1)
 
+    def _signal_all(self, child: "subprocess.Popen[bytes]", *, kill: bool) -> None:
+        if self._owner == this_process():
+            with suppress(OSError):  # all gone already
+                if sys.platform == "win32":
+                    child.kill()
+                else:
+                    os.killpg(child.pid, signal.SIGKILL if kill else signal.SIGTERM)
+
     def _wait(self, ready: Callable[[], bool], timeout: float | None) -> bool:
         with self._changed:
-            return self._changed.wait_for(ready, timeout)
+            done = self._changed.wait_for(ready, timeout)
+        halt_if_forked(self._owner)
+        return done
 
     def _work(self, name: str, job: Callable[..., object], pipe: IO[bytes] | None) -> threading.Thread:
         def work() -> None:
             try:
                 with suppress(OSError):
-                    job(pipe)
+                    job(pipe and _Pipe(pipe.fileno(), self._owner))
             finally:
                 if name != "stderr":  # a server can do without that one
                     self.stop()
@@ -217,7 +207,7 @@ class ServerProcess:
         thread.start()
         return thread
 
-    def _write(self, pipe: IO[bytes]) -> None:
+    def _write(self, pipe: _Pipe) -> None:
         while True:
             with self._to_write:
                 self._to_write.wait_for(lambda: self._outbox or self.stopping)
@@ -233,10 +223,10 @@ class ServerProcess:
                 outgoing.begun = len(rest) < len(outgoing.line)
                 raise
 
-    def _read(self, pipe: IO[bytes]) -> None:
+    def _read(self, pipe: _Pipe) -> None:
         line = bytearray()
         head: bytes | None = None  # of a line that is being skipped
-        while chunk := pipe.read(_CHUNK):
+        while chunk := pipe.read():
             *ends, rest = chunk.split(b"\n")
             for end in ends:
                 line += end
@@ -254,9 +244,9 @@ class ServerProcess:
         if line and head is None:
             self._listener.on_line(bytes(line))
 
-    def _drain(self, pipe: IO[bytes]) -> None:
+    def _drain(self, pipe: _Pipe) -> None:
         unfinished = b""  # held back, so that no secret is logged in two halves
-        while chunk := pipe.read(_CHUNK):
+        while chunk := pipe.read():
             self._stderr = (self._stderr + chunk)[-_STDERR_KEPT:]
             if log.isEnabledFor(DEBUG):
                 lines, _, unfinished = (unfinished[-_STDERR_KEPT:] + chunk).rpartition(b"\n")
@@ -268,14 +258,6 @@ def _describe_end(status: int | None) -> str:
     if status is None:
         return "closed its input or output"
     return f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
-
-
-def _signal_all(child: "subprocess.Popen[bytes]", *, kill: bool) -> None:
-    with suppress(OSError):  # all gone already
-        if sys.platform == "win32":
-            child.kill()
-        else:
-            os.killpg(child.pid, signal.SIGKILL if kill else signal.SIGTERM)
 
 
 def _stop_all() -> None:

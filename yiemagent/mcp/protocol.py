@@ -103,8 +103,9 @@ def result_of(reply: object) -> Json:
     if isinstance(reply, Mapping):
         error, result = reply.get("error"), reply.get("result")
         if error or (error is not None and result is None):
-            message = error.get("message") if isinstance(error, dict) else None
-            raise MCPError(_SERVER_ERROR + cut(str(message or error)))
+            facts = object_at(error)
+            message = _SERVER_ERROR + cut(str(facts.get("message") or error))
+            raise MCPError(message, code=facts.get("code"), data=facts.get("data"))
         if isinstance(result, dict):
             return result
     raise call_error(f"expected a JSON-RPC reply with a result object or an error, and got {cut(repr(reply), 300)}")
@@ -124,43 +125,22 @@ def tool_from_mcp(definition: Json, name: str, execute: Callable[..., AgentToolR
     """The tool for a server's definition, under our `name` for it. Raises `ValueError` if no model could take it."""
     schema = definition.get("inputSchema")
     if schema is None:
-        schema = {}
+        schema = {"type": "object"}
     if not isinstance(schema, dict) or schema.get("type", "object") != "object":
         raise ValueError("its inputSchema does not describe an object")
-    schema = json.loads(_encode(schema))
-    schema.setdefault("type", "object")
-    if schema.get("properties") is None:
+    # Some languages write an empty collection as null, and PHP writes an empty object as [].
+    schema = {key: value for key, value in schema.items() if key != "required" or value is not None}
+    if not isinstance(schema.get("properties", {}), dict):
+        if schema["properties"] not in (None, []):
+            raise ValueError("the properties of its inputSchema are not an object")
         schema["properties"] = {}
-    if not isinstance(schema["properties"], dict):
-        raise ValueError("the properties of its inputSchema are not an object")
-    _give_arrays_items(schema)
+    _encode(schema)  # refuses NaN, for which a provider would refuse the whole request
     description = definition.get("description") or ""
     if not isinstance(description, str):
         raise ValueError("its description is not text")
     labels = (definition.get("title"), definition.get("label"), object_at(definition, "annotations").get("title"))
     label = next((each for each in labels if each and isinstance(each, str)), definition["name"])
     return AgentTool(name, description, schema, execute, label=label)
-
-
-_NAMED_SCHEMAS = ("properties", "patternProperties", "dependentSchemas", "$defs", "definitions")
-_NESTED_SCHEMAS = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf", "then", "else")
-
-
-def _give_arrays_items(schema: object) -> None:
-    """Providers refuse an array without `items`. Values under `default`, `enum` and the like are data, and stay."""
-    if isinstance(schema, list):
-        for each in schema:
-            _give_arrays_items(each)
-    elif isinstance(schema, dict):
-        kind = schema.get("type")
-        # Beside `unevaluatedItems`, an empty `items` would change what is valid.
-        if (kind == "array" or (isinstance(kind, list) and "array" in kind)) and "unevaluatedItems" not in schema:
-            schema.setdefault("items", {})
-        for key, value in schema.items():
-            if key in _NESTED_SCHEMAS:
-                _give_arrays_items(value)
-            elif key in _NAMED_SCHEMAS and isinstance(value, dict):
-                _give_arrays_items(list(value.values()))
 
 
 @frozen

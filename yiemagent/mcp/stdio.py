@@ -11,7 +11,7 @@ from ..run import RunContext, check_timeout, raise_if_aborted
 from .client import BuiltInTransport
 from .connection import Connection, NotSentError
 from .handshake import Era, check_era
-from .process import Launch
+from .launch import Launch
 from .protocol import Json, call_error
 from .waiting import deadline_after
 
@@ -111,7 +111,7 @@ def _command(command: Sequence[_Path]) -> tuple[str, ...]:
             raise TypeError(f"word {position} of the command must be a string or a path, not {type(word).__name__}")
     if not command or not command[0]:
         raise ValueError("the command is empty; give the program and then its arguments")
-    return tuple(map(os.fspath, command))
+    return tuple(os.fspath(word) for word in command)
 
 
 def _environment(env: Mapping[str, _Path] | None) -> dict[str, str]:

@@ -4,6 +4,7 @@ import threading
 import time
 from collections.abc import Callable
 
+from ..fork import this_process
 from ..run import AbortSignal, on_abort, raise_if_aborted
 
 
@@ -35,3 +36,12 @@ def wait_until(
             return True
     raise_if_aborted(signal)
     return False
+
+
+def halt_if_forked(owner: tuple[int, int]) -> None:
+    """For our own threads, after each wait. Under gevent they are greenlets, which live on in a forked child.
+
+    There they must touch nothing of the parent's, and not even end: `threading` has forgotten them, and would raise.
+    """
+    if owner != this_process():
+        threading.Event().wait()
