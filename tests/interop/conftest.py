@@ -1,0 +1,1 @@
+from tests.mcp.conftest import nothing_is_left_behind  # noqa: F401
