@@ -366,7 +366,7 @@ def test_a_codec_wraps_requests_replies_progress_and_refusals(nats_server, conne
         MCPClient(NatsTransport(connect(), "tools")).call_tool("work")
 
 
-@pytest.mark.parametrize("timeout", [None])
+@pytest.mark.parametrize("timeout", [None, 60])
 def test_thread_scope_and_the_sink_surround_each_tool(connect, client, timeout):
     steps = []
 
@@ -400,6 +400,13 @@ def test_thread_scope_and_the_sink_surround_each_tool(connect, client, timeout):
         "tool_exec_end",
     ]
     assert len({thread for _, thread in steps[1:-1]}) == 1
+
+
+def test_a_tool_does_not_run_outside_a_thread_scope_that_fails(connect, client):
+    ran = []
+    serve_tools(connect(), "tools", [AgentTool("work", "", {}, ran.append)], thread_scope=lambda: 1 / 0)
+    result = client.call_tool("work")
+    assert (result.is_error, result.text.partition(":")[0], ran) == (True, "ZeroDivisionError", [])
 
 
 def test_the_sink_is_never_called_by_two_threads_at_once(connect, client):

@@ -6,7 +6,7 @@ import math
 import secrets
 import threading
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager
 from typing import Any
 
 from ..errors import describe
@@ -160,10 +160,7 @@ class ToolServer:
             scopes += start._scopes
         result, is_error = AgentToolResult(MAY_HAVE_RUN, is_error=True), True
         try:
-            with ExitStack() as stack:
-                for scope in scopes:
-                    stack.enter_context(scope())
-                outcome = run_tool(tool, arguments, run)
+            outcome = run_tool(tool, arguments, run, [scope() for scope in scopes])
             result, is_error = outcome.result, outcome.is_error
         except Exception as error:
             log.exception("The thread_scope of tool %s raised", tool.name)

@@ -80,9 +80,9 @@ def serve_tools(
 ) -> NatsService:
     """Serve tools over MCP until the returned server is closed. Servers with the same `queue` share the calls.
 
-    A request that finds `max_workers` running and `max_queued` waiting is refused at once. `thread_scope()` is called
-    and entered on the worker's thread, around each tool. `event_sink` gets each call's events on that thread, one at a
-    time; if it raises, that is logged.
+    A request that finds `max_workers` running and `max_queued` waiting is refused at once. What `thread_scope()`
+    returns is entered around each tool, on the tool's thread. `event_sink` gets each call's events on the threads that
+    work on it, one at a time; if it raises, that is logged.
     """
     server = ToolServer(tools, page_size=page_size, event_sink=event_sink, thread_scope=thread_scope)
     bodies, link = Bodies(codec), check_connection(connection)._link()

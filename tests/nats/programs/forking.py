@@ -9,10 +9,12 @@ if "gevent" in sys.argv:
 
 import os
 import threading
+import warnings
 
 from yiemagent import AgentTimeoutError
 from yiemagent.nats import NatsConnection
 
+warnings.filterwarnings("ignore", ".*multi-threaded, use of fork")  # Python 3.12 says so of any thread
 connection = NatsConnection(sys.argv[1])
 release = threading.Event()
 echo = connection.serve("echo", lambda data: data + b" via %d" % os.getpid())
