@@ -185,30 +185,8 @@ def test_a_failure_raises_with_its_prefix_and_is_not_resent(reply, message):
     assert sent == ["tools/call"]
 
 
-WORDS = st.sampled_from(
-    [
-        "name",
-        "inputSchema",
-        "properties",
-        "type",
-        "object",
-        "title",
-        "description",
-        "annotations",
-        "text",
-        "image",
-        "data",
-        "mimeType",
-        "resource",
-        "blob",
-        "uri",
-        "resource_link",
-        "message",
-        "method",
-        "input_required",
-        "�",
-    ]
-)
+KEYS = "name inputSchema properties type title description annotations data mimeType resource blob uri message method"
+WORDS = st.sampled_from([*KEYS.split(), "object", "text", "image", "resource_link", "input_required", "\ud800"])
 VALUES = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | WORDS,
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(WORDS, inner, max_size=5),
