@@ -18,7 +18,7 @@ lint: $(VENV)/.installed-test
 	$(BIN)/mypy --strict yiemagent
 
 interop: $(VENV)/.installed-test
-	$(WITH_NATS) bash tests/interop/run.sh
+	bash tests/interop/run.sh
 
 bench: $(VENV)/.installed-test
 	$(WITH_NATS) $(BIN)/python -m benchmarks $(ARGS)

@@ -2,6 +2,8 @@ import os
 
 import pytest
 
+from tests.support.postgres import postgres  # noqa: F401
+
 
 @pytest.fixture(autouse=True, scope="session")
 def no_real_credentials():

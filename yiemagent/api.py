@@ -17,6 +17,7 @@ from .errors import AbortedError, AgentError, ConflictError
 from .events import Event
 from .fork import this_process
 from .history import to_user_message
+from .ledger import FORKED
 from .messages import UserMessage
 from .orders import Order
 from .results import Output, Response
@@ -24,7 +25,6 @@ from .run import check_timeout
 
 Prompt = str | Mapping[str, Any] | UserMessage
 
-_FORKED = "This run belongs to the parent process, and the fork left it there. Send the message again."
 _parents_streams: list[object] = []  # kept, as closing one would close the parent's connection
 
 
@@ -52,7 +52,7 @@ def _dispatcher(agent: YiemAgent) -> Dispatcher:
 def _result(outcome: Response | AgentError | None) -> Response:
     if isinstance(outcome, Response):
         return outcome
-    raise outcome or AbortedError(_FORKED)
+    raise outcome or AbortedError(FORKED)
 
 
 def _send(agent: YiemAgent, order: Order, timeout: float | None, *, follow_up: bool) -> Ticket:
@@ -188,8 +188,7 @@ def _events_so_far(dispatcher: Dispatcher, turn: Active) -> Generator[Event, Non
     events = turn.ledger.events
     while events and dispatcher.suspend(turn):
         yield events.popleft()
-        if dispatcher.process != this_process():
-            raise AbortedError(_FORKED)
+        turn.ledger.check_process()
         dispatcher.unsuspend(turn)
 
 

@@ -17,7 +17,6 @@ from .jsonable import to_jsonable_or_repr
 from .ledger import Ledger
 from .limits import MAX_PARALLEL_CALLS
 from .messages import AgentToolCall, Content, ImageContent, TextContent, ToolResultMessage, calls_of, sealed
-from .orders import Settings
 from .results import AgentToolResult, ToolListing
 from .run import on_abort, raise_if_aborted
 from .tools.lifecycle import CallSite, Execution, blocked, execute_call, finalize_call, prepare_call, refusal
@@ -40,13 +39,12 @@ class Batch:
     def __init__(
         self,
         site: CallSite,
-        settings: Settings,
         ledger: Ledger,
         decided: Mapping[str, bool | str],
         answered: Mapping[str, ImmediateOutcome],
     ) -> None:
         self._site = site
-        self._settings = settings
+        self._settings = ledger.settings
         self._ledger = ledger
         self._decided = decided
         self._answered = answered

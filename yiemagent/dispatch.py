@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 
 from .conversation import Conversation
 from .errors import AbortedError, AgentBusyError, AgentError, AgentStoppedError, AgentTimeoutError, RunStoppedError
-from .fork import this_process
+from .fork import halt_if_forked, this_process
 from .ledger import Ledger, Sink
 from .loop import Run, as_agent_error
 from .messages import Message
@@ -185,7 +185,7 @@ class Dispatcher:
                 log.warning("The agent's output queue is full, so queued messages wait. Call take_response.")
             return None
         self._unlist(job := waiting[0])
-        ledger = Ledger(self.conversation, self.sink, job.order.deps, streaming=job.streaming)
+        ledger = Ledger(self.settings, self.conversation, self.sink, job.order.deps, streaming=job.streaming)
         self.active = Active(job, ledger)
         self._changed.notify_all()
         return None if job.context is None else self.active
@@ -222,6 +222,7 @@ class Dispatcher:
             turn.thread = threading.current_thread()
             context = turn.job.context or contextvars.Context()
             context.copy().run(self._run_in_scope, turn)
+            halt_if_forked(self.process)
             turn = self._hand_on(turn)
 
     def _run_in_scope(self, turn: Active) -> None:
@@ -235,7 +236,7 @@ class Dispatcher:
             turn.ledger.fail(as_agent_error(error))
 
     def steps(self, turn: Active) -> Generator[None, None, None]:
-        return Run(self.settings, turn.job.order, turn.ledger, lambda: self._join(turn)).steps()
+        return Run(turn.job.order, turn.ledger, lambda: self._join(turn)).steps()
 
     def _join(self, turn: Active) -> tuple[Message, ...]:
         messages = []
@@ -250,7 +251,8 @@ class Dispatcher:
         with self._changed:
             if self.active is not turn:
                 return None
-            outcome = turn.ledger.outcome or AbortedError("The run was interrupted.")
+            if (outcome := turn.ledger.outcome) is None:
+                outcome = AbortedError("The run was interrupted.")
             self.active = None
             self.last_error = str(outcome) if isinstance(outcome, AgentError) else None
             for timer in turn.timers:
@@ -261,7 +263,8 @@ class Dispatcher:
 
     def release(self, turn: Active) -> None:
         """The run has ended: give out its outcome, and let the next one begin."""
-        self._start(self._hand_on(turn))
+        if self.process == this_process():
+            self._start(self._hand_on(turn))
 
     def _settle(self, job: Job, outcome: Response | AgentError) -> None:
         job.outcome, job.context, job.scope = outcome, None, None

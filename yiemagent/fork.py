@@ -1,6 +1,7 @@
 """The one way in which the library notices a fork."""
 
 import os
+import threading
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
@@ -24,6 +25,15 @@ def this_process() -> tuple[int, int]:
     The pid alone can be reused by a grandchild. The count alone misses servers that fork from C, as uWSGI does.
     """
     return os.getpid(), _forks
+
+
+def halt_if_forked(owner: tuple[int, int]) -> None:
+    """For our own threads, after each wait. Under gevent they are greenlets, which live on in a forked child.
+
+    There they must touch nothing of the parent's, and not even end: `threading` has forgotten them, and would raise.
+    """
+    if owner != this_process():
+        threading.Event().wait()
 
 
 class PerProcess(Generic[T]):

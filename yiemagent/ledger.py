@@ -19,12 +19,16 @@ from .events import (
     TurnEndEvent,
     TurnStartEvent,
 )
+from .fork import this_process
 from .messages import Message
 from .models import NO_USAGE, LLMUsage, add_costs
+from .orders import Settings
 from .results import AgentToolResult, Response
 from .run import AbortSignal, RunContext, log
 from .tools.lifecycle import MAY_HAVE_RUN, Execution
 from .window import WindowFacts
+
+FORKED = "This run belongs to the parent process, and the fork left it there. Send the message again."
 
 
 class Sink:
@@ -46,7 +50,10 @@ class Sink:
 class Ledger:
     """Any thread may end the run. From then on its own thread, which may be stuck in user code, changes nothing."""
 
-    def __init__(self, conversation: Conversation, sink: Sink, deps: Any, *, streaming: bool) -> None:
+    def __init__(
+        self, settings: Settings, conversation: Conversation, sink: Sink, deps: Any, *, streaming: bool
+    ) -> None:
+        self.settings = settings
         self.conversation = conversation
         self.signal = AbortSignal()
         self.ids: dict[str, Any] = {"run_id": os.urandom(8).hex(), "session_id": conversation.session_id}
@@ -59,11 +66,14 @@ class Ledger:
         self.begin: Begin | None = None
         self.window: WindowFacts | None = None
         self.first = 0
+        # Scratch space for context steps, which are shared among runs and so keep nothing themselves.
+        self.memo: dict[object, Any] = {}
         self.executions: list[Execution] = []
         # For a stream: the events that it has yet to yield, and what to call when one more comes.
         self.events: deque[Event] | None = deque() if streaming else None
         self.wake: Callable[[], None] | None = None
         self.observed = streaming or bool(sink.observers)
+        self._process = this_process()
         self._sink = sink
         self._lock = threading.RLock()
         self._unsaved: tuple[LLMUsage, float | None] = (NO_USAGE, None)
@@ -83,6 +93,11 @@ class Ledger:
                 if self.conversation.journal is not None:
                     self.conversation.journal.watch(self.signal)
 
+    def check_process(self) -> None:
+        """A forked child can inherit a run in progress: a suspended stream, or under gevent any run."""
+        if self._process != this_process():
+            raise AbortedError(FORKED)
+
     def spend(self, usage: LLMUsage, cost: float | None = None) -> None:
         with self._lock:
             self.usage += usage
@@ -91,6 +106,7 @@ class Ledger:
 
     def commit(self, **parts: Any) -> None:
         """Write one step, with all that has waited for one."""
+        self.check_process()
         with self._lock:
             if self.outcome is not None:
                 raise AbortedError("The run has already ended.")
@@ -116,11 +132,13 @@ class Ledger:
 
     def replay(self, response: Response) -> None:
         with self._lock:
-            self.outcome = self.outcome or response
+            self.outcome = response if self.outcome is None else self.outcome
         self._announce()
 
     def fail(self, error: AgentError, *, patience: float = -1) -> None:
         """End the run, unless it has ended. `patience` bounds the wait for a sink that is stuck."""
+        if self._process != this_process():
+            return
         with self._lock:
             if self.outcome is None:
                 self.staged = ()

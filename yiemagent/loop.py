@@ -20,7 +20,7 @@ from .ledger import Ledger
 from .limits import MAX_BATCH_CALLS, MAX_OUTPUT_ATTEMPTS, backoff
 from .messages import AssistantMessage, Message, TextContent, UserMessage, calls_of, sealed
 from .models import NO_USAGE, add_costs, cost_of
-from .orders import Order, Settings
+from .orders import Order
 from .results import AgentToolResult
 from .run import raise_if_aborted
 from .tools.lifecycle import CallSite, refusal
@@ -46,10 +46,8 @@ def format_msg_for_llm(context: AgentContext) -> dict[str, Any]:
 class Run:
     """`join` returns the prompts that have come since, and that this run should answer too."""
 
-    def __init__(
-        self, settings: Settings, order: Order, ledger: Ledger, join: Callable[[], tuple[Message, ...]]
-    ) -> None:
-        self._settings = settings
+    def __init__(self, order: Order, ledger: Ledger, join: Callable[[], tuple[Message, ...]]) -> None:
+        settings = self._settings = ledger.settings
         self._order = order
         self._ledger = ledger
         self._join = join
@@ -188,6 +186,7 @@ class Run:
     def _new_turn(self, context: AgentContext) -> Turn:
         settings, ledger = self._settings, self._ledger
         raise_if_aborted(ledger.signal)
+        ledger.check_process()
         messages, request = self._window.fit(context) + self._correction, None
         if settings.format_msg_for_llm is not None:
             request = settings.format_msg_for_llm(evolve(context, messages=messages), run=ledger.context)
@@ -243,7 +242,7 @@ class Run:
         settings, self._correction = self._settings, ()
         answered, answer, complaint = self._read_answer_calls(message)
         site = CallSite(message, context, settings.before_tool_call, settings.after_tool_call)
-        batch = yield from Batch(site, settings, self._ledger, decided, answered).run()
+        batch = yield from Batch(site, self._ledger, decided, answered).run()
         if isinstance(batch, Pause):
             self._ledger.succeed(message.text, "needs_approval", pause=batch)
         elif answer is not None and not any(result.is_error for result in batch.messages):

@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import select
 import signal
 import threading
 import time
@@ -152,6 +153,9 @@ class Child:
             finally:
                 os._exit(0)
         os.close(write)
+
+    def has_ended(self, timeout):
+        return bool(select.select([self._read], [], [], timeout)[0])
 
     def result(self):
         with os.fdopen(self._read, "rb") as pipe:

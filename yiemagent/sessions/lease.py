@@ -10,7 +10,7 @@ from contextlib import suppress
 from ..agent import STOPPED, YiemAgent
 from ..conversation import Step
 from ..errors import AbortedError, AgentBusyError, AgentStoppedError
-from ..fork import this_process
+from ..fork import halt_if_forked, this_process
 from ..run import AbortSignal, log
 from .records import encode, replay
 from .store import Store, StoreError
@@ -95,6 +95,7 @@ class Lease:
     def _keep(self) -> None:
         renewed, complained = time.monotonic(), False
         while not self._closed.wait(min(_POLL, self._seconds / 4)):
+            halt_if_forked(self._process)
             try:
                 if (now := time.monotonic()) - renewed >= self._seconds / 4:
                     if not self._store.renew(self._id, self.holder, self._seconds):

@@ -91,7 +91,7 @@ class SQLiteStore(SQLStore):
             link.lock.release()
 
     def _connect(self) -> sqlite3.Connection:
-        connection = sqlite3.connect(self._path, self._timeout, isolation_level=None, check_same_thread=False)
+        connection = sqlite3.connect(self._path, timeout=self._timeout, isolation_level=None, check_same_thread=False)
         try:
             made = connection.execute("SELECT 1 FROM sqlite_master WHERE name = 'yiemagent_format'").fetchall()
             if made:

@@ -1,0 +1,236 @@
+"""Several processes on one database: crashes, races and what is stored."""
+
+import json
+import os
+import shutil
+import signal
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+from tests.sessions.test_contract import Proxy, say, sessions_on
+from tests.support.agents import Child, Gate, assert_acceptable, results, roles, texts, until
+from tests.support.postgres import free_port
+from yiemagent import (
+    AbortedError,
+    AgentError,
+    AgentStoppedError,
+    ConflictError,
+    LLMUsage,
+    YiemAgent,
+    ask_agent,
+    load_messages,
+    resume_agent,
+    tool,
+)
+from yiemagent.context import summarize
+from yiemagent.sessions import PostgresStore, Sessions, SQLiteStore, StoreError
+from yiemagent.testing import ScriptedModel, tool_call
+
+FIXTURES = Path(__file__).parent / "fixtures"
+
+
+def die():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+class Till:
+    """A side effect that every process can count."""
+
+    def __init__(self, tmp_path):
+        self._path = tmp_path / "till"
+        self._path.touch()
+
+    def pay(self, what: str) -> str:
+        with self._path.open("a") as file:
+            file.write(what)
+        return "paid"
+
+    @property
+    def paid(self):
+        return self._path.read_text()
+
+
+def pays_twice(request):
+    assert_acceptable(request)
+    batch = [tool_call("pay", what=what)["content"][0] for what in "ab"]
+    return "done" if texts(request, "tool") else {"content": batch}
+
+
+@pytest.mark.parametrize(
+    ("write", "landed", "paid", "outcomes"),
+    [
+        (0, False, "ab", ["paid", "paid"]),
+        (0, True, "", ["did not run", "did not run"]),
+        (1, True, "", ["may have run", "did not run"]),
+        (2, False, "a", ["may have run", "did not run"]),
+        (2, True, "a", ["paid", "did not run"]),
+        (4, False, "ab", ["paid", "may have run"]),
+        (5, False, "ab", ["paid", "paid"]),
+        (5, True, "ab", ["paid", "paid"]),
+    ],
+)
+def test_after_a_kill_at_any_point_finished_steps_stay_and_nothing_runs_again(
+    database, tmp_path, write, landed, paid, outcomes
+):
+    till, store = Till(tmp_path), database.store()
+
+    def append(session_id, holder, lease, index, *rest):
+        if index == write and not landed:
+            die()
+        return store.append(session_id, holder, lease, index, *rest) and (index != write or die())
+
+    doomed = sessions_on(Proxy(store, append=append), pays_twice, lease=0.1, tools=[till.pay])
+    assert Child(lambda: say(doomed, "pay", request_id="r")).wait() == -signal.SIGKILL
+    with sessions_on(store, pays_twice, tools=[till.pay]).open("s") as agent:
+        response = ask_agent(agent, "pay", request_id="r")
+    assert (response.text, response.replayed, till.paid) == ("done", (write, landed) == (5, True), paid)
+    assert roles(agent) == ["user", "assistant", "tool", "tool", "assistant"]
+    assert all(words in each.text for words, each in zip(outcomes, results(agent), strict=True))
+
+
+def test_two_workers_approve_the_same_call_at_once_and_it_runs_once(database, tmp_path):
+    till = Till(tmp_path)
+    sessions = sessions_on(database.store(), pays_twice, tools=[tool(till.pay, needs_approval=True)])
+    decisions = {each.id: True for each in say(sessions, "pay").pending}
+
+    def approve():
+        with sessions.open("s") as agent:
+            try:
+                return resume_agent(agent, decisions).text
+            except ConflictError:
+                return "stale"
+
+    assert sorted(child.result() for child in [Child(approve) for _ in range(4)]) == ["done", "stale", "stale", "stale"]
+    assert till.paid == "ab"
+
+
+def test_a_crash_leaves_pending_calls_pending(database, tmp_path):
+    store, tools = database.store(), [tool(Till(tmp_path).pay, needs_approval=True)]
+    pending = say(sessions := sessions_on(store, pays_twice, tools=tools), "pay").pending
+
+    def approve():
+        with sessions_on(store, lease=0.1, tools=tools, before_tool_call=lambda _: die()).open("s") as agent:
+            resume_agent(agent, {each.id: True for each in pending})
+
+    assert Child(approve).wait() == -signal.SIGKILL
+    with sessions.open("s") as agent:
+        assert agent.pending == tuple(sessions.pending()) == pending
+
+
+def test_workers_that_start_together_make_the_tables_and_share_a_request(database, tmp_path):
+    till = Till(tmp_path)
+    sessions = sessions_on(database.store(), pays_twice, tools=[till.pay])
+    children = [Child(lambda: say(sessions, "pay", request_id="r").replayed) for _ in range(6)]
+    assert (sorted(child.result() for child in children), till.paid) == ([False] + [True] * 5, "ab")
+
+
+def test_a_fork_inside_the_block_leaves_the_lease_and_the_connection_to_the_parent(database):
+    sessions = sessions_on(database.store())
+    block = sessions.open("s")
+    agent = block.__enter__()
+
+    def child():
+        with pytest.raises(AgentStoppedError):
+            ask_agent(agent, "not mine")
+        block.__exit__(None, None, None)
+        return say(sessions, "child", "other").text, sessions.abort("s")
+
+    assert Child(child).result() == ("re: child", True)
+    ask_agent(agent, "parent")
+    block.__exit__(None, None, None)
+    assert [each.text for each in sessions.history("s")] == ["parent", "re: parent"]
+
+
+def test_another_process_aborts_a_run(database):
+    sessions = sessions_on(database.store(), Gate().model)
+
+    def ask():
+        with pytest.raises(AgentError) as caught:
+            say(sessions, "a")
+        return type(caught.value)
+
+    child = Child(ask)
+    assert until(lambda: sessions.abort("s") and child.has_ended(0.5))
+    assert child.result() is AbortedError
+
+
+@pytest.mark.parametrize(
+    ("damage", "words"),
+    [
+        ("UPDATE yiemagent_records SET record = replace(record, '\"version\":1', '\"version\":2')", "newer"),
+        ("UPDATE yiemagent_records SET record = substr(record, 1, 50) WHERE position = 1", "Record 1 .* damaged"),
+        ("UPDATE yiemagent_records SET record = replace(record, '\"user\"', '\"robot\"')", "damaged"),
+        ("DELETE FROM yiemagent_records WHERE position = 0", "missing"),
+        ("UPDATE yiemagent_format SET version = 2", "newer"),
+    ],
+)
+def test_newer_or_damaged_data_gets_a_clear_error_and_is_left_untouched(database, damage, words):
+    for text in "ab":
+        say(sessions_on(database.store()), text)
+    database.sql(damage)
+    before, sessions = database.sql("SELECT * FROM yiemagent_records"), sessions_on(database.store())
+    for _ in range(2):
+        with pytest.raises(StoreError, match=words), sessions.open("s", timeout=0):
+            pass
+    with pytest.raises(StoreError, match=words):
+        sessions.history("s")
+    assert database.sql("SELECT * FROM yiemagent_records") == before
+
+
+@pytest.mark.parametrize("name", ["notes.txt", "no/folder.db"])
+def test_a_path_that_is_no_database_is_named_and_left_alone(tmp_path, name):
+    (tmp_path / "notes.txt").write_text("my notes\n" * 100)
+    with pytest.raises(StoreError, match=name):
+        say(sessions_on(SQLiteStore(tmp_path / name)), "a")
+    assert (tmp_path / "notes.txt").read_text() == "my notes\n" * 100
+
+
+def test_a_file_may_hold_the_applications_own_tables(tmp_path):
+    with closing(sqlite3.connect(tmp_path / "app.db")) as own, SQLiteStore(tmp_path / "app.db") as store:
+        own.execute("CREATE TABLE wines AS SELECT 1 AS id")
+        say(sessions_on(store), "a")
+        assert own.execute("SELECT id FROM wines").fetchall() == [(1,)]
+
+
+def test_postgres_is_used_again_after_a_restart(postgres):
+    with PostgresStore(postgres.new_database()) as store:
+        say(sessions := sessions_on(store), "a")
+        postgres.stop()
+        postgres.start()
+        say(sessions, "b")
+        assert len(sessions.history("s")) == 4
+
+
+def test_a_postgres_password_is_in_no_repr_or_error():
+    store = PostgresStore(f"postgresql://me:s3cret@127.0.0.1:{free_port()}/chat")
+    with pytest.raises(StoreError, match=r"127\.0\.0\.1") as unreachable:
+        store.read("s")
+    with pytest.raises(ValueError, match="connection string") as malformed:
+        PostgresStore("postgres:/me:s3cret@host")
+    assert "s3cret" not in f"{store!r} {unreachable.value} {malformed.value} {malformed.value.__cause__}"
+
+
+def test_a_version_1_file_opens_whole(tmp_path):
+    """The fixture and its expected history never change: every later release must pass this as it is."""
+    expected = json.loads((FIXTURES / "version-1.json").read_text())
+    model = ScriptedModel("Bought.", "Done.", "Yes.")
+    buy = tool(lambda item: "bought", name="buy", needs_approval=True)
+    with SQLiteStore(shutil.copy(FIXTURES / "version-1.db", tmp_path)) as store:
+        sessions = Sessions(lambda **kw: YiemAgent(model, tools=[buy], model="m", **kw), store)
+        assert {name: sessions.history(name) for name in expected} == {n: load_messages(m) for n, m in expected.items()}
+        with sessions.open("ร้านไวน์") as agent:
+            assert (agent.usage, agent.cost, len(agent.messages)) == (LLMUsage(22, 5), 27, 4)
+            assert ask_agent(agent, agent.messages[0], request_id="first").text == "Try the Chablis. \0\ud800"
+        (pending,) = sessions.pending()
+        with sessions.open(pending.session_id) as agent:
+            assert resume_agent(agent, {pending.id: True}).text == "Bought."
+        with sessions.open("crashed") as agent:
+            assert "interrupted, may have run" in agent.messages[-1].text
+            assert ask_agent(agent, "Order.", request_id="order").text == "Done."
+        with sessions.open("long", prepare_context=summarize(ScriptedModel())) as agent:
+            assert len(agent.messages) < len(sessions.history("long"))
+            ask_agent(agent, "Still there?")
+        assert "NOTES" in texts(model.requests[-1], "user")[0]

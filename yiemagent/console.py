@@ -1,0 +1,71 @@
+"""A readable trace of a run, for scripts and notebooks."""
+
+import sys
+import time
+from typing import TextIO
+
+from .errors import describe
+from .events import (
+    ErrorEvent,
+    Event,
+    RetryEvent,
+    RunEndEvent,
+    RunStartEvent,
+    ToolExecEndEvent,
+    ToolExecStartEvent,
+    ToolExecUpdateEvent,
+    TurnEndEvent,
+)
+from .jsonable import to_json, to_jsonable_or_repr
+from .models import LLMUsage
+
+__all__ = ["ConsoleSink"]
+
+
+class ConsoleSink:
+    """An `event_sink` that writes a line to `file` or stdout for each turn, call, result and answer."""
+
+    def __init__(self, file: TextIO | None = None, *, width: int = 120) -> None:
+        self._file = file
+        self._width = width
+        self._started: dict[str, float] = {}
+
+    def __call__(self, event: Event) -> None:
+        if isinstance(event, RunStartEvent):
+            self._started[event.run_id] = time.monotonic()
+        elapsed = time.monotonic() - self._started.get(event.run_id, time.monotonic())
+        if isinstance(event, RunEndEvent):
+            self._started.pop(event.run_id, None)
+        if (text := _describe(event)) is None:
+            return
+        line = f"{event.run_id[:4]} {elapsed:6.2f}s {text[: self._width]}"
+        # A tool's text must not move the cursor or forge a line.
+        line = "".join(each if each.isprintable() else ascii(each)[1:-1] for each in line)
+        line = line if len(line) <= self._width else f"{line[: self._width - 3]}..."
+        file = self._file or sys.stdout
+        encoding = getattr(file, "encoding", None) or "utf-8"
+        file.write(f"{line}\n".encode(encoding, "backslashreplace").decode(encoding))
+        file.flush()
+
+
+def _describe(event: Event) -> str | None:
+    match event:
+        case TurnEndEvent():
+            return f"turn {event.turn} {event.model}".rstrip() + f": {_spent(event.usage, event.cost)}"
+        case ToolExecStartEvent():
+            return f"  -> {event.tool_name} {to_json(event.arguments)}"
+        case ToolExecUpdateEvent():
+            return f"  .. {event.tool_name} {to_json(to_jsonable_or_repr(event.partial_result))}"
+        case ToolExecEndEvent():
+            return f"  <- {event.tool_name} {'failed: ' if event.is_error else ''}{event.result.text}"
+        case RetryEvent():
+            return f"retry in {event.delay:.1f}s: {event.error}"
+        case ErrorEvent():
+            return f"error: {describe(event.error)}"
+        case RunEndEvent(response=response) if response is not None:
+            return f"{response.stop_reason} ({_spent(response.usage, response.cost)}): {response.text}"
+    return None
+
+
+def _spent(usage: LLMUsage, cost: float | None) -> str:
+    return f"{usage.input_tokens} tokens in, {usage.output_tokens} out" + ("" if cost is None else f", cost {cost:.4g}")

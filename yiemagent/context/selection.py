@@ -1,0 +1,151 @@
+"""Offering a turn only the tools that fit the request."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from functools import lru_cache
+from itertools import chain, islice
+from types import MappingProxyType
+from typing import Any
+
+from attrs import evolve, field, frozen
+
+from ..jsonable import seal
+from ..loop import prepare_context
+from ..mcp.discovery import LIST_TOOLS, Discovery
+from ..messages import Message, ToolResultMessage, UserMessage, calls_of
+from ..results import ToolListing
+from ..run import RunContext
+from ..tools.definition import AgentTool, wire_name
+from ..tools.state import AgentContext, AgentState
+from .ranking import Index
+from .steps import ContextStep, check_count, ledger_of
+
+_RECENT_EXCHANGES = 3
+_RECENT_MESSAGES = 60
+_EARLIER_WEIGHT = 0.3  # of each earlier exchange, against the one after it
+_MOST_FOUND = 8
+
+_DESCRIPTION = "Search all tools; only some are offered. The matches can be called in your next turn."
+_SCHEMA = {"type": "object", "properties": {"query": {"type": "string", "description": "What the tool should do."}}}
+
+Tools = Mapping[str, AgentTool]
+
+
+def select_tools(max_tools: int = 20, *, pinned: Iterable[str | AgentTool] = ()) -> ContextStep:
+    """Offer at most `max_tools`: `listTools`, the pinned ones, those in recent use, and the best matches in words.
+
+    With no more tools than that, it changes nothing.
+    """
+    check_count(max_tools, "max_tools", least=2)
+    given = [pinned] if isinstance(pinned, str) else pinned
+    always = tuple(dict.fromkeys(wire_name(each if isinstance(each, str) else each.name) for each in given))
+    if len(always) >= max_tools:
+        raise ValueError(f"{len(always)} pinned tools and listTools do not fit in max_tools={max_tools}")
+
+    def step(state: AgentState | AgentContext, run: RunContext | None = None) -> AgentContext:
+        context = prepare_context(state)
+        if len(context.tools) <= max_tools:
+            return context
+        ledger = ledger_of(run)
+        memo = ledger.memo if ledger else {}
+        chooser = memo.get(step)
+        if chooser is None or chooser.tools is not context.tools:
+            chooser = memo[step] = _Chooser(context.tools, max_tools - 1, always)
+        return evolve(context, tools=chooser.choose(context.messages))
+
+    return step
+
+
+def _words_of(tool: AgentTool) -> str:
+    return "\0".join((tool.name, tool.label or "", tool.description, seal(tool, "input_schema")))
+
+
+@frozen
+class _ToolSet:
+    """Equal by content, as a view may build its tools anew for each request."""
+
+    words: tuple[str, ...]
+    tools: list[AgentTool] = field(eq=False)
+
+
+@lru_cache(maxsize=16)
+def _cached_index(tool_set: _ToolSet) -> Index:
+    index = Index(tool_set.tools)
+    tool_set.tools.clear()  # the cache keeps its key, and tools may hold one request's objects
+    return index
+
+
+def _index(tools: Tools) -> Index:
+    ranked = [tool for name, tool in tools.items() if name != LIST_TOOLS]
+    return _cached_index(_ToolSet(tuple([tool._once(_words_of) for tool in ranked]), ranked))
+
+
+class _Chooser:
+    """One run's choice among one set of tools. It stays the same from turn to turn, for the prompt cache."""
+
+    def __init__(self, tools: Tools, places: int, pinned: tuple[str, ...]) -> None:
+        self.tools = tools
+        self._places = places
+        self._pinned = [name for name in pinned if name in tools and name != LIST_TOOLS]
+        self._index = _index(tools)
+        self._request: Message | None = None
+        self._ranked: list[str] = []
+        self._offered: Tools = {}
+        there = tools.get(LIST_TOOLS)
+        self._rediscover = there if there and isinstance(getattr(there.execute, "__self__", 0), Discovery) else None
+        ours = AgentTool(LIST_TOOLS, _DESCRIPTION, _SCHEMA, self._search, label="Search tools")
+        self._list_tools = there if there and not self._rediscover else ours
+
+    def choose(self, messages: tuple[Message, ...]) -> Tools:
+        request = next((each for each in reversed(messages) if isinstance(each, UserMessage)), None)
+        if request is not self._request:
+            self._request, self._ranked = request, self._rank(messages)
+        free = self._places - len(self._pinned)
+        used = [name for name in dict.fromkeys(_in_recent_use(messages)) if name in self.tools and name != LIST_TOOLS]
+        # What earlier requests used must leave room for the best matches of this one.
+        now = set(_in_recent_use(messages, exchanges=1))
+        best = self._ranked[: max(free // 4, 1)]
+        wanted = chain(self._pinned, filter(now.__contains__, used), best, used, self._ranked, self.tools)
+        chosen = {LIST_TOOLS}
+        while len(chosen) <= self._places:
+            chosen.add(next(wanted))
+        if chosen != self._offered.keys():
+            ordered = {name: tool for name, tool in self.tools.items() if name in chosen}
+            self._offered = MappingProxyType(ordered | {LIST_TOOLS: self._list_tools})
+        return self._offered
+
+    def _rank(self, messages: tuple[Message, ...]) -> list[str]:
+        texts: list[tuple[str, float]] = []
+        exchange = 0
+        for message in reversed(messages):
+            if isinstance(message, UserMessage):
+                texts.append((message.text, _EARLIER_WEIGHT**exchange))
+                if (exchange := exchange + 1) == _RECENT_EXCHANGES:
+                    break
+            elif exchange == 1 and len(texts) == 1 and message.role == "assistant":  # "Shall I book it?" "Yes."
+                texts.append((message.text, _EARLIER_WEIGHT))
+        return self._index.guesses(texts[0][0], texts[1:]) if texts else []
+
+    def _search(self, args: dict[str, Any], run: RunContext) -> ToolListing:
+        tools, new = self.tools, ()
+        if self._rediscover is not None and (ledger := ledger_of(run)):
+            new = self._rediscover.execute({}, run).added_tool_names
+            tools = {**tools, **{name: tool for name, tool in ledger.settings.tools(run).items() if name in new}}
+        if not (query := args.get("query", "").strip()):
+            names = ", ".join(name for name in tools if name != LIST_TOOLS)
+            return ToolListing(f"Call this with a query to bring in any of these: {names}", added_tool_names=new)
+        exact = [query] if query in tools else []
+        most = max(min(_MOST_FOUND, self._places - len(self._pinned)), 1)
+        found = tuple(dict.fromkeys(exact + _index(tools).matches(query)))[:most]
+        lines = [f"- {name}: {' '.join(tools[name].description.split())[:200]}" for name in found]
+        head = "You can call these in your next turn:" if found else "No tool matches. Try other words, or English."
+        return ToolListing("\n".join([head, *lines]), added_tool_names=found)
+
+
+def _in_recent_use(messages: tuple[Message, ...], exchanges: int = _RECENT_EXCHANGES) -> Iterator[str]:
+    """The tools that were called or brought in, the latest first."""
+    for message in islice(reversed(messages), _RECENT_MESSAGES):
+        if isinstance(message, ToolResultMessage):
+            yield from message.added_tool_names
+        elif isinstance(message, UserMessage) and not (exchanges := exchanges - 1):
+            return
+        yield from (call.name for call in calls_of(message))

@@ -1,0 +1,90 @@
+"""The simple steps, and the chain that joins any."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+from attrs import evolve
+
+from ..ledger import Ledger
+from ..loop import prepare_context
+from ..messages import Message, UserMessage
+from ..run import RunContext, refuse_async, with_run
+from ..tools.state import AgentContext, AgentState
+
+
+class ContextStep(Protocol):
+    def __call__(self, state: AgentState | AgentContext, run: RunContext | None = None) -> AgentContext: ...
+
+
+def chain(*steps: Callable[..., AgentContext]) -> ContextStep:
+    """The steps in order. The first gets the `AgentState`, and each later one what the one before it returned."""
+    adapted = [with_run(each, "a context step") for each in steps]
+
+    def step(state: AgentState | AgentContext, run: RunContext | None = None) -> AgentContext:
+        for given, each in zip(steps, adapted, strict=True):
+            state = each(state, run=run or RunContext())
+            if not isinstance(state, AgentContext):
+                raise TypeError(f"the context step {given!r} must return an AgentContext, not {type(state).__name__}")
+        return prepare_context(state)
+
+    return step
+
+
+def add_to_system_prompt(text_for: Callable[[RunContext], str | None]) -> ContextStep:
+    """Append `text_for(run)` before each turn. Text that changes from turn to turn defeats the prompt cache."""
+    if not callable(text_for):
+        raise TypeError("add_to_system_prompt takes a function of the RunContext; fixed text belongs in system_prompt")
+    refuse_async(text_for, "the function given to add_to_system_prompt")
+
+    def step(state: AgentState | AgentContext, run: RunContext | None = None) -> AgentContext:
+        text = text_for(run or RunContext())
+        if not isinstance(text, str | None):
+            raise TypeError(f"{text_for!r} must return text for the system prompt, or None, not {type(text).__name__}")
+        return evolve(prepare_context(state), system_prompt="\n\n".join(filter(None, (state.system_prompt, text))))
+
+    return step
+
+
+def forget_old(max_messages: int) -> ContextStep:
+    """Bound the agent's memory: past `max_messages`, the oldest exchanges leave `agent.messages`. A store keeps them.
+
+    The current exchange always stays whole.
+    """
+    check_count(max_messages, "max_messages", least=1)
+
+    def step(state: AgentState | AgentContext, run: RunContext | None = None) -> AgentContext:
+        context, ledger = prepare_context(state), ledger_of(run)
+        if ledger is None or len(history := ledger.messages) <= max_messages:
+            return context
+        starts = exchange_starts(ledger)
+        # A large step, so that the prefix stays the same for many turns.
+        cut = next((at for at in starts if len(history) - at <= max_messages * 0.6), starts[-1])
+        if cut:
+            ledger.commit(forget_to=ledger.conversation.forgotten + cut)
+        return evolve(context, messages=without(context.messages, history[:cut]))
+
+    return step
+
+
+def check_count(value: object, name: str, *, least: int) -> None:
+    if type(value) is not int or value < least:
+        raise ValueError(f"{name} must be a whole number, at least {least}, not {value!r}")
+
+
+def ledger_of(run: RunContext | None) -> Ledger | None:
+    """None outside an agent's run, as in a unit test."""
+    ledger: Ledger | None = run._ledger if run else None
+    return ledger
+
+
+def exchange_starts(ledger: Ledger) -> list[int]:
+    """The places in memory at which the history can be cut. None lies inside what the run has added."""
+    before_run = ledger.messages[: ledger.first - ledger.conversation.forgotten + 1]
+    return [0, *(at for at, message in enumerate(before_run) if at and isinstance(message, UserMessage))]
+
+
+def without(messages: tuple[Message, ...], oldest: tuple[Message, ...]) -> tuple[Message, ...]:
+    if messages[: len(oldest)] == oldest:
+        return messages[len(oldest) :]
+    unwanted = set(map(id, oldest))  # an earlier step has changed the messages
+    return tuple(message for message in messages if id(message) not in unwanted)

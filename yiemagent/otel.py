@@ -1,0 +1,161 @@
+"""Runs as OpenTelemetry spans, in the GenAI conventions."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+try:
+    from opentelemetry import context, propagate, trace
+except ImportError as error:
+    raise ImportError("yiemagent.otel needs OpenTelemetry: install yiemagent with its otel extra") from error
+
+from .errors import AgentError
+from .events import (
+    ErrorEvent,
+    Event,
+    RetryEvent,
+    RunEndEvent,
+    RunStartEvent,
+    ToolExecEndEvent,
+    ToolExecStartEvent,
+    TurnEndEvent,
+    TurnStartEvent,
+)
+from .jsonable import to_json
+from .models import LLMUsage
+from .run import TRACE_HEADERS, RunContext
+from .version import __version__
+
+__all__ = ["OtelSink"]
+
+_TURN = object()
+
+
+class OtelSink:
+    """An `event_sink` for agents and for `serve_tools`; they may share one.
+
+    A run's span is a child of its sender's, and turns and tools are children of the run's. A tool's span is current
+    while it runs, and goes to MCP servers in `_meta`. Messages, arguments, results and error texts are recorded only
+    with `capture_content`.
+    """
+
+    def __init__(self, tracer_provider: trace.TracerProvider | None = None, *, capture_content: bool = False) -> None:
+        self._tracer = trace.get_tracer("yiemagent", __version__, tracer_provider)
+        self._capture = capture_content
+        self._spans: dict[tuple[str, object], trace.Span] = {}
+
+    def __call__(self, event: Event, run: RunContext | None = None) -> None:
+        match event:
+            case RunStartEvent():
+                self._start(event, None, "invoke_agent", "", _provider(run) | {"yiemagent.run_id": event.run_id})
+            case TurnStartEvent():
+                attributes = _provider(run) | {"gen_ai.request.model": event.model}
+                self._start(event, _TURN, "chat", event.model, attributes, trace.SpanKind.CLIENT)
+            case ToolExecStartEvent():
+                self._start_tool(event)
+            case TurnEndEvent():
+                attributes = {
+                    "gen_ai.response.model": event.model,
+                    "gen_ai.response.finish_reasons": [event.stop_reason],
+                }
+                failure = "LLMError" if event.stop_reason == "error" else None
+                self._end(event, _TURN, attributes | _usage(event.usage), failure)
+            case ToolExecEndEvent():
+                attributes = {"gen_ai.tool.call.result": event.result.text} if self._capture else {}
+                self._end(event, event.tool_call_id, attributes, "tool_error" if event.is_error else None)
+            case RetryEvent():
+                self._note(event, _TURN, "retry", event.error)
+            case ErrorEvent():
+                self._note(event, None, "error", event.error)
+            case RunEndEvent():
+                self._end_run(event)
+
+    def _start(
+        self,
+        event: Event,
+        part: object,
+        operation: str,
+        subject: str,
+        attributes: dict[str, Any],
+        kind: trace.SpanKind = trace.SpanKind.INTERNAL,
+    ) -> trace.Span:
+        parent = None
+        if run_span := self._spans.get((event.run_id, None)):
+            parent = trace.set_span_in_context(run_span)
+        elif part is not None and (headers := TRACE_HEADERS.get()):  # a tool server, called from another process
+            parent = propagate.extract(headers)
+        attributes |= {"gen_ai.operation.name": operation, "gen_ai.conversation.id": event.session_id}
+        span = self._tracer.start_span(f"{operation} {subject}".strip(), parent, kind, _given(attributes))
+        self._spans[event.run_id, part] = span
+        return span
+
+    def _start_tool(self, event: ToolExecStartEvent) -> None:
+        attributes = {
+            "gen_ai.tool.name": event.tool_name,
+            "gen_ai.tool.call.id": event.tool_call_id,
+            "gen_ai.tool.type": "function",
+            "gen_ai.tool.call.arguments": to_json(event.arguments) if self._capture else None,
+        }
+        span = self._start(event, event.tool_call_id, "execute_tool", event.tool_name, attributes)
+        event._scopes.append(partial(_inside, span))
+
+    def _note(self, event: Event, part: object, name: str, error: AgentError) -> None:
+        if span := self._spans.get((event.run_id, part)):
+            text = str(error) if self._capture else None
+            span.add_event(name, _given({"exception.type": type(error).__name__, "exception.message": text}))
+
+    def _end_run(self, event: RunEndEvent) -> None:
+        if (response := event.response) is None:
+            error = event.error or AgentError()
+            return self._end(event, None, _usage(error.usage), type(error).__name__)
+        attributes = {"gen_ai.response.finish_reasons": [response.stop_reason], **_usage(response.usage)}
+        if self._capture:
+            asked = [_message("user", each.text) for each in response.messages if each.role == "user"]
+            answer = _message("assistant", response.text) | {"finish_reason": response.stop_reason}
+            attributes |= {"gen_ai.input.messages": json.dumps(asked), "gen_ai.output.messages": json.dumps([answer])}
+        self._end(event, None, attributes, None)
+
+    def _end(self, event: Event, part: object, attributes: dict[str, Any], failure: str | None) -> None:
+        if (span := self._spans.pop((event.run_id, part), None)) is None:
+            return
+        span.set_attributes(_given(attributes | {"error.type": failure}))
+        if failure:
+            span.set_status(trace.StatusCode.ERROR)
+        span.end()
+
+
+@contextmanager
+def _inside(span: trace.Span) -> Iterator[None]:
+    attached = context.attach(trace.set_span_in_context(span))
+    headers: dict[str, str] = {}
+    propagate.inject(headers)
+    token = TRACE_HEADERS.set(headers)
+    try:
+        yield
+    finally:
+        TRACE_HEADERS.reset(token)
+        context.detach(attached)
+
+
+def _provider(run: RunContext | None) -> dict[str, Any]:
+    model = run._ledger.settings.model if run and run._ledger else None
+    return {"gen_ai.provider.name": model.provider if model else None}
+
+
+def _usage(usage: LLMUsage) -> dict[str, Any]:
+    return {
+        "gen_ai.usage.input_tokens": usage.input_tokens,
+        "gen_ai.usage.output_tokens": usage.output_tokens,
+        "gen_ai.usage.cache_read.input_tokens": usage.cache_read_tokens or None,
+        "gen_ai.usage.cache_creation.input_tokens": usage.cache_write_tokens or None,
+    }
+
+
+def _message(role: str, text: str) -> dict[str, Any]:
+    return {"role": role, "parts": [{"type": "text", "content": text}]}
+
+
+def _given(attributes: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in attributes.items() if value not in (None, "")}
