@@ -10,8 +10,8 @@ from attrs import define, field, frozen
 from ..errors import AgentTimeoutError, MCPError
 from ..run import RunContext
 from ..tools.definition import AgentTool
+from ..waiting import wait_until
 from .protocol import call_error
-from .waiting import wait_until
 
 MAX_CALLERS = 256
 DEFAULT_LIFETIME = 300.0  # of a list whose server states none

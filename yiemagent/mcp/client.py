@@ -18,10 +18,10 @@ from ..limits import MAX_TOOL_PAGES
 from ..results import AgentToolResult
 from ..run import TRACE_HEADERS, RunContext, log, raise_if_aborted, with_run
 from ..tools.definition import AgentTool, wire_name
+from ..waiting import deadline_after, time_left
 from . import protocol
 from .catalog import DEFAULT_LIFETIME, Catalog, Listing
 from .protocol import Json, call_error, cut, object_at
-from .waiting import deadline_after, time_left
 
 Transport: TypeAlias = Callable[..., Mapping[str, Any]]
 

@@ -10,12 +10,12 @@ from logging import DEBUG
 from ..errors import MCPError, describe
 from ..limits import MAX_REPLY_BYTES
 from ..run import RunContext, log, raise_if_aborted
+from ..waiting import deadline_after, sooner, time_left, wait_until
 from . import handshake, protocol
 from .handshake import PROBE, Agreement, Era
 from .launch import Launch
 from .process import ServerProcess
 from .protocol import Json, call_error, cut, object_at
-from .waiting import deadline_after, sooner, time_left, wait_until
 
 _PROBE_WAIT = 10.0
 _CHECK_WAIT = 5.0

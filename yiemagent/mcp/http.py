@@ -15,13 +15,13 @@ from ..errors import MCPError, describe
 from ..fork import PerProcess
 from ..http import HttpError, HttpTimeoutError, check_headers
 from ..run import AbortSignal, RunContext, check_timeout, on_abort, raise_if_aborted, with_run
+from ..waiting import deadline_after
 from .catalog import MAX_CALLERS
 from .client import BuiltInTransport, Transport, UnauthorizedError
 from .handshake import Era, check_era
 from .http_link import Address, Bounds, Link, StatusError
 from .http_session import COURTESY, Session, Shared
 from .protocol import Json, call_error
-from .waiting import deadline_after
 
 _SECRET_HEADER = re.compile("auth|key|token|secret|cookie")
 

@@ -8,11 +8,11 @@ from attrs import frozen
 from ..errors import MCPError
 from ..http import Endpoint, HttpError, HttpTimeoutError, Reply, check_headers, public_url
 from ..run import AbortSignal, raise_if_aborted
+from ..waiting import time_left
 from ..wire.failures import readable, redact
 from ..wire.sse import EventTooLargeError, SSEParser
 from . import handshake, protocol
 from .protocol import Json, call_error, object_at
-from .waiting import time_left
 
 _RESUME_DELAY = 1.0  # where the server names none
 _LEAST_RESUME_DELAY = 0.05

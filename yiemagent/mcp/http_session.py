@@ -9,9 +9,10 @@ from contextlib import suppress
 from attrs import frozen
 
 from ..errors import AgentError, MCPError
-from ..fork import this_process
+from ..fork import halt_if_forked, this_process
 from ..http import HttpError, check_headers
 from ..run import AbortSignal, RunContext, log, on_abort
+from ..waiting import deadline_after, sooner, wait_until
 from ..wire.sse import EventTooLargeError, SSEParser
 from . import handshake, protocol
 from .catalog import DEFAULT_LIFETIME
@@ -20,7 +21,6 @@ from .handshake import LISTEN, PROBE, Agreement, Era
 from .http_headers import Marks, marks_in, modern_headers
 from .http_link import Bounds, Link, StatusError, is_stream, streamed
 from .protocol import Json, cut, object_at
-from .waiting import deadline_after, halt_if_forked, sooner, wait_until
 
 COURTESY = 2.0  # seconds for a message that no caller waits for
 _MAX_LISTENERS = 8  # each holds a thread and a socket; the other callers' lists are renewed when they expire

@@ -15,11 +15,10 @@ from typing import IO, Protocol
 
 from attrs import define, field
 
-from ..fork import PerProcess, this_process
+from ..fork import PerProcess, halt_if_forked, this_process
 from ..limits import MAX_REPLY_BYTES
 from ..run import log
 from .launch import Launch
-from .waiting import halt_if_forked
 
 GRACE = 2.0  # after the end of input, and again after SIGTERM
 _CHUNK = 2**16

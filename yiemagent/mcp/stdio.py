@@ -8,12 +8,12 @@ from typing import Any, TypeAlias
 
 from ..fork import PerProcess
 from ..run import RunContext, check_timeout, raise_if_aborted
+from ..waiting import deadline_after
 from .client import BuiltInTransport
 from .connection import Connection, NotSentError
 from .handshake import Era, check_era
 from .launch import Launch
 from .protocol import Json, call_error
-from .waiting import deadline_after
 
 _Path: TypeAlias = str | os.PathLike[str]
 
