@@ -2,7 +2,6 @@
 
 import secrets
 import threading
-import time
 from collections import deque
 from collections.abc import Generator, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -28,6 +27,7 @@ from .tools.outcomes import (
     PreparedToolCall,
     UnapprovedToolCall,
 )
+from .waiting import deadline_after, time_left
 
 # After an abort, tools on other threads get this long to return before they are abandoned.
 _ABORT_GRACE = 0.2
@@ -136,9 +136,9 @@ class Batch:
             if not ledger.signal.aborted:
                 deadline = min((each.deadline for each in running if each.deadline is not None), default=None)
                 with on_abort(ledger.signal, changed.set):
-                    changed.wait(None if deadline is None else deadline - time.monotonic())
-            elif (give_up := give_up or time.monotonic() + _ABORT_GRACE) > time.monotonic():
-                changed.wait(give_up - time.monotonic())
+                    changed.wait(time_left(deadline))
+            elif left := time_left(give_up := give_up or deadline_after(_ABORT_GRACE)):
+                changed.wait(left)
             else:
                 raise_if_aborted(ledger.signal)
 

@@ -6,7 +6,6 @@ All of an agent's waiting state is here, under one lock. Threads are started, an
 import contextvars
 import queue
 import threading
-import time
 from collections import deque
 from collections.abc import Callable, Generator
 from contextlib import AbstractContextManager, ExitStack
@@ -22,6 +21,7 @@ from .messages import Message
 from .orders import Order, Settings
 from .results import Response
 from .run import log
+from .waiting import deadline_after, time_left
 
 T = TypeVar("T")
 
@@ -95,7 +95,7 @@ class Dispatcher:
     def send(self, job: Job, timeout: float | None, *, follow_up: bool = False) -> None:
         """Accept a job, waiting up to `timeout` for a slot."""
         lane = self._follow_ups if follow_up else self._input
-        deadline = None if timeout is None else time.monotonic() + timeout
+        deadline = deadline_after(timeout)
         asking = job.context is None
         while True:
             with self._changed:
@@ -158,8 +158,7 @@ class Dispatcher:
 
     def _wait(self, deadline: float | None) -> bool:
         """Wait for any change. False if the deadline has passed."""
-        left = None if deadline is None else deadline - time.monotonic()
-        if left is not None and left <= 0:
+        if (left := time_left(deadline)) == 0:
             return False
         self._changed.wait(left)
         return True
@@ -279,7 +278,7 @@ class Dispatcher:
 
     def take_turn(self, job: Job, timeout: float | None) -> Active:
         """Wait until `job` may run on this thread. The caller must `release` what this returns."""
-        deadline = None if timeout is None else time.monotonic() + timeout
+        deadline = deadline_after(timeout)
         job.claimed = True
         try:
             self.send(job, timeout)
@@ -292,7 +291,7 @@ class Dispatcher:
                 turn.thread = threading.current_thread()
             if deadline is not None:
                 late = AgentTimeoutError(f"The run timed out after {timeout} s. Give it a longer timeout.")
-                self._later(turn, deadline - time.monotonic(), partial(self._abort, turn, late))
+                self._later(turn, time_left(deadline) or 0, partial(self._abort, turn, late))
             return turn
         except BaseException:
             self._withdraw(job)
@@ -302,7 +301,7 @@ class Dispatcher:
 
     def take(self, job: Job | None, timeout: float | None) -> Response | AgentError:
         """The outcome of `job`, or with None the oldest one that nobody has waited for."""
-        deadline = None if timeout is None else time.monotonic() + timeout
+        deadline = deadline_after(timeout)
         try:
             if job is not None:
                 self._claim(job)
@@ -400,7 +399,7 @@ class Dispatcher:
             self._settle(job, AgentStoppedError(f"{self.conversation.stopped} This message was not sent."))
 
     def stop(self, why: str, *, drain: bool, timeout: float | None) -> None:
-        deadline = None if timeout is None else time.monotonic() + timeout
+        deadline = deadline_after(timeout)
         with self._changed:
             self.conversation.stopped = self.conversation.stopped or why
             self._changed.notify_all()

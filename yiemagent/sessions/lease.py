@@ -12,6 +12,7 @@ from ..conversation import Step
 from ..errors import AbortedError, AgentBusyError, AgentStoppedError
 from ..fork import halt_if_forked, this_process
 from ..run import AbortSignal, log
+from ..waiting import deadline_after, time_left
 from .records import encode, replay
 from .store import Store, StoreError
 
@@ -41,15 +42,14 @@ class Lease:
         self._abort_seen = False
 
     def acquire(self, timeout: float | None) -> None:
-        started, pause = time.monotonic(), 0.01
+        deadline, pause = deadline_after(timeout), 0.01
         while not self._store.acquire(self._id, self.holder, self._seconds):
-            left = _POLL if timeout is None else started + timeout - time.monotonic()
-            if left <= 0:
+            if (left := time_left(deadline)) == 0:
                 raise AgentBusyError(
                     f"Conversation {self._id!r} is held by another request, and stayed so for {timeout} s. "
                     "Try again later, or end that run with sessions.abort."
                 )
-            time.sleep(min(pause * random.SystemRandom().uniform(0.5, 1), left))
+            time.sleep(min(pause * random.SystemRandom().uniform(0.5, 1), left or _POLL))
             pause = min(pause * 2, _POLL)
         keeper = threading.Thread(target=self._keep, name="yiemagent-lease", daemon=True)
         keeper.start()

@@ -1,7 +1,6 @@
 """Conversations that any worker can open."""
 
 import math
-import time
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing, contextmanager
 from datetime import timedelta
@@ -16,6 +15,7 @@ from ..messages import Message
 from ..orders import Order
 from ..results import PendingCall
 from ..run import check_timeout, log
+from ..waiting import deadline_after, time_left
 from .lease import Lease
 from .records import replay
 from .store import Store, StoreError
@@ -114,7 +114,8 @@ class Sessions:
         `timeout` is one deadline for that wait and the run.
         """
         order = Order(to_user_message(message), deps, output_type, request_id, options)
-        bounds, started = (check_timeout(timeout), check_timeout(wait, "wait")), time.monotonic()
+        bounds = check_timeout(timeout), check_timeout(wait, "wait")
+        deadline = deadline_after(bounds[0])
         lease = self._hold(id, min((bound for bound in bounds if bound is not None), default=None))
         try:
             lease.one_run = True
@@ -123,8 +124,7 @@ class Sessions:
         except BaseException:
             lease.close()
             raise
-        left = None if bounds[0] is None else max(started + bounds[0] - time.monotonic(), 0)
-        return EventStream(stream_order(agent, order, left), lease)
+        return EventStream(stream_order(agent, order, time_left(deadline)), lease)
 
     def _read(self, session_id: str) -> Conversation:
         conversation = Conversation(session_id=session_id)

@@ -3,7 +3,6 @@
 import contextvars
 import difflib
 import threading
-import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
 from contextlib import AbstractContextManager, ExitStack
@@ -18,6 +17,7 @@ from ..limits import MAX_NESTING
 from ..messages import AgentToolCall, AssistantMessage, AssistantMessageToolCall
 from ..results import AgentToolResult, ToolListing
 from ..run import AbortSignal, RunContext, log, on_abort
+from ..waiting import deadline_after, time_left
 from .definition import AgentTool, callbacks_of
 from .outcomes import (
     AfterToolCallContext,
@@ -179,7 +179,7 @@ class Execution:
         timeout = prepared.tool.timeout
         self.prepared = prepared
         self.thread: threading.Thread | None = None
-        self.deadline = None if timeout is None else time.monotonic() + timeout
+        self.deadline = deadline_after(timeout)
         self._outer_signal = run.signal
         self.run = run if timeout is None else evolve(run, signal=AbortSignal())
         self._scopes = scopes
@@ -207,7 +207,7 @@ class Execution:
 
     def poll(self) -> ExecutedOutcome | None:
         """The outcome, if there is one. Past the deadline, the tool is signalled and its result is not wanted."""
-        if self._outcome is not None or self.deadline is None or time.monotonic() < self.deadline:
+        if self._outcome is not None or time_left(self.deadline) != 0:
             return self._outcome
         tool = self.prepared.tool
         text = f"tool {tool.name} timed out after {tool.timeout:g} s. It may have run, or may still be running."
@@ -257,5 +257,5 @@ def run_tool(tool: AgentTool, arguments: Any, run: RunContext, scopes: Scopes = 
     execution.start()
     with on_abort(run.signal, ended.set):
         while (executed := execution.poll()) is None and not run.signal.aborted:
-            ended.wait((execution.deadline or 0) - time.monotonic())
+            ended.wait(time_left(execution.deadline))
     return finalize_call(prepared, executed or _failure(MAY_HAVE_RUN), site, run)

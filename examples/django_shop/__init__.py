@@ -1,0 +1,1 @@
+"""A Django view whose tools use the ORM for the signed-in user alone: python -m examples.django_shop"""

@@ -1,0 +1,68 @@
+"""The application that the gunicorn tests serve."""
+
+import os
+import signal
+import threading
+
+from flask import Flask, Response, request
+
+from yiemagent import (
+    ConflictError,
+    OpenAIChat,
+    RunContext,
+    YiemAgent,
+    ask_agent,
+    prompt_agent,
+    resume_agent,
+    take_response,
+    tool,
+)
+from yiemagent.sessions import PostgresStore, Sessions, SQLiteStore
+from yiemagent.web import sse
+
+app = Flask(__name__)
+llm = OpenAIChat("m", base_url=os.environ["MODEL_URL"])
+store = (PostgresStore if "://" in os.environ["STORE"] else SQLiteStore)(os.environ["STORE"])
+
+
+@tool
+def note(text: str, run: RunContext) -> str:
+    with open(os.environ["EFFECTS"], "a") as effects:
+        effects.write(f"{text}\n")
+    if text == "die":
+        os.kill(os.getpid(), signal.SIGKILL)
+    return f"{run.deps} noted {text}"
+
+
+tools = [note, tool(note, name="order", needs_approval=True)]
+sessions = Sessions(lambda: YiemAgent(llm, tools=tools), store, lease=float(os.environ["LEASE"]))
+
+# With --preload, the client and the store have then been used before the fork.
+with sessions.open(f"warm-up {os.getpid()}") as warm:
+    ask_agent(warm, "hello")
+
+
+@app.post("/<user>/<how>")
+def chat(user, how):
+    options = {"deps": user, "request_id": request.json.get("id")}
+    if how == "stream":
+        return Response(sse(sessions.stream(user, request.json["text"], **options)), mimetype="text/event-stream")
+    with sessions.open(user) as agent:
+        if how == "approve":
+            response = resume_agent(agent, {request.json["pending"]: True}, **options)
+        elif how == "queue":
+            response = take_response(prompt_agent(agent, request.json["text"], **options))
+        else:
+            response = ask_agent(agent, request.json["text"], **options)
+    return {"text": response.text, "pending": [each.id for each in response.pending]}
+
+
+@app.errorhandler(ConflictError)
+def conflict(error):
+    return {"text": "stale"}
+
+
+@app.get("/threads")
+def threads():
+    """Greenlets too, which the operating system cannot count."""
+    return {"pid": os.getpid(), "ours": sum(each.name.startswith("yiemagent") for each in threading.enumerate())}
