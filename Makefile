@@ -21,6 +21,7 @@ interop: $(VENV)/.installed-test
 	bash tests/interop/run.sh
 
 bench: $(VENV)/.installed-test
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check uv
 	$(WITH_NATS) $(BIN)/python -m benchmarks $(ARGS)
 
 soak: $(VENV)/.installed-test

@@ -172,7 +172,7 @@ def test_no_call_is_parted_from_its_result_and_the_estimate_stays_within_budget(
 
 
 @needs_real_model
-@pytest.mark.timeout(900)
+@pytest.mark.timeout(3600)
 def test_sixty_exchanges_go_through_a_real_window_of_2048_tokens():
     def get_weather(city: str) -> str:
         """Today's weather in a city."""

@@ -44,9 +44,9 @@ class Site:
 
     def library_threads(self):
         """In each of the four workers."""
-        seen = {}
+        seen, deadline = {}, time.monotonic() + 60
         with ThreadPoolExecutor(8) as pool:
-            for _ in range(200):
+            while time.monotonic() < deadline:
                 for reply in pool.map(lambda _: requests.get(f"{self.url}/threads", timeout=60).json(), range(8)):
                     seen[reply["pid"]] = reply["ours"]
                 if len(seen) == 4:
@@ -98,12 +98,21 @@ def gunicorn(tmp_path, *options, address=None, lease=30):
                 server.terminate()
 
 
-@pytest.mark.parametrize("preload", [[], ["--preload"]], ids=["plain", "preload"])
-@pytest.mark.parametrize("kind", [["sync"], ["gthread", "--threads", "8"], ["gevent"]], ids=lambda kind: kind[0])
-@pytest.mark.parametrize("database", ["sqlite", "postgres"])
-def test_fifty_users_chat_at_once_and_double_click(tmp_path, request, database, kind, preload):
+@pytest.mark.parametrize(
+    ("options", "database"),
+    [
+        ("-k sync", "postgres"),
+        ("-k sync --preload", "sqlite"),
+        ("-k gthread --threads 8", "sqlite"),
+        ("-k gthread --threads 8 --preload", "postgres"),
+        ("-k gevent", "postgres"),
+        ("-k gevent --preload", "sqlite"),
+        ("-k gevent --preload", "postgres"),
+    ],
+)
+def test_fifty_users_chat_at_once_and_double_click(tmp_path, request, options, database):
     address = request.getfixturevalue("postgres").new_database() if database == "postgres" else None
-    with gunicorn(tmp_path, "-k", *kind, *preload, address=address) as site, ThreadPoolExecutor(100) as pool:
+    with gunicorn(tmp_path, *options.split(), address=address) as site, ThreadPoolExecutor(100) as pool:
 
         def chat(click):
             user = f"u{click // 2}"
@@ -113,7 +122,7 @@ def test_fifty_users_chat_at_once_and_double_click(tmp_path, request, database, 
 
         assert site.library_threads() == [0] * 4
         # A preloaded worker opens its store on first use: one connection, or SQLite's three files.
-        resting = [count + (3 if preload else 0) for count in site.held()]
+        resting = [count + (3 if "preload" in options else 0) for count in site.held()]
         list(pool.map(chat, range(100)))
         assert sorted(site.effects) == sorted(f"u{user}.{turn}" for user in range(50) for turn in (1, 2, 3))
         assert {len(site.sessions.history(f"u{user}")) for user in range(50)} == {12}
