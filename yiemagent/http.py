@@ -12,6 +12,7 @@ import re
 import socket
 import ssl
 import time
+import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any, Self
@@ -22,12 +23,11 @@ import urllib3
 from requests.adapters import HTTPAdapter
 
 from .fork import PerProcess
-from .http_line import LINE, Line, cuttable
+from .http_line import LINE, IdleConnections, Line, cuttable
 from .limits import MAX_REPLY_BYTES
 from .run import AbortSignal, raise_if_aborted
 from .version import __version__
 
-_IDLE_CONNECTIONS = 512  # kept at most; there are never more than were once in use together
 _READ_SIZE = 2**16
 _HEADER_NAME = re.compile(r"[-!#$%&'*+.^_`|~0-9A-Za-z]+")
 _HEADER_VALUE = re.compile(r"[\t\x20-\x7e]*")
@@ -156,7 +156,7 @@ class _Adapter(HTTPAdapter):
     """An adapter for one URL, which works out once what requests would work out for each request."""
 
     def __init__(self, url: str) -> None:
-        super().__init__(pool_connections=1, pool_maxsize=_IDLE_CONNECTIONS)
+        super().__init__(pool_connections=1, pool_maxsize=1)
         with requests.Session() as session:
             settings = session.merge_environment_settings(url, {}, None, None, None)
         proxies, verify = settings["proxies"], settings["verify"] or True
@@ -173,6 +173,8 @@ class _Adapter(HTTPAdapter):
         except OSError:
             raise ValueError(f"REQUESTS_CA_BUNDLE names {verify}, which does not exist") from None
         pool.ConnectionCls = cuttable(pool.ConnectionCls)
+        pool.pool = IdleConnections()
+        weakref.finalize(pool, pool.pool.close)
         self._pool = pool
         self._target: str = super().request_url(request, proxies)
 
@@ -264,6 +266,10 @@ class Reply:
 def _explain(error: BaseException, name: str, line: Line) -> Exception:
     if line.signal.aborted and line.signal._reason is not None:
         return line.signal._reason
+    if line.inherited:
+        return HttpError(
+            f"The request to {name} belongs to the process that forked this one.", sent=True, transient=False
+        )
     if line.deadline is not None and time.monotonic() >= line.deadline - 0.005:
         doing = "waiting for" if line.sent else "connecting to"
         return HttpTimeoutError(f"Timed out after {line.timeout:g} s {doing} {name}.", sent=line.sent)
@@ -273,7 +279,7 @@ def _explain(error: BaseException, name: str, line: Line) -> Exception:
         # Only the system's own words: other errors quote what the server sent.
         reason = reason if isinstance(cause, OSError) else "the reply was cut short or is not HTTP"
         return HttpError(f"The connection to {name} broke: {reason}.", sent=True)
-    advice, transient = "Check the URL, and that the server is running.", isinstance(cause, OSError)
+    advice, transient = "Check the URL, and that the server is running.", not isinstance(cause, ValueError)
     if isinstance(cause, ssl.SSLCertVerificationError):
         advice, transient = "For a private certificate authority, set REQUESTS_CA_BUNDLE.", False
     elif isinstance(cause, ssl.SSLError) and not isinstance(cause, ssl.SSLEOFError):

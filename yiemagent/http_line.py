@@ -9,21 +9,28 @@ import http.client
 import io
 import ipaddress
 import os
+import queue
 import selectors
 import socket
+import ssl
 import threading
 import time
+from collections import deque
 from contextlib import suppress
 from contextvars import ContextVar
 from functools import cache
 from typing import Any
 
-from .fork import this_process
+from urllib3.util import wait_for_read
+
+from .fork import halt_if_forked, this_process
 from .run import AbortSignal, on_abort
 
 _CONNECT_SECONDS = 10.0  # for each of a host's addresses but the last, so that a dead one leaves time for the next
 _LAST_CONNECT_SECONDS = 30.0
+_IDLE_SECONDS = 5.0
 _SEND_SIZE = 2**18
+_JOIN_SIZE = 2**17
 
 
 class Line:
@@ -42,9 +49,14 @@ class Line:
         self._watch: on_abort | None = on_abort(self.signal, self._cut)
         self._watch.__enter__()
 
+    @property
+    def inherited(self) -> bool:
+        """Whether the request is that of a process from which this one was forked."""
+        return self._process != this_process()
+
     def time_left(self, at_most: float | None = None) -> float | None:
         """The timeout for the next wait. Raises `OSError` if there must be none."""
-        if self.signal.aborted or self._process != this_process():
+        if self.signal.aborted or self.inherited:
             raise ConnectionAbortedError("the request was given up")
         if self.deadline is None:
             return at_most
@@ -64,7 +76,7 @@ class Line:
 
     def let_go(self) -> None:
         """The connection may serve another request now, which this one's abort must not touch."""
-        if self._process == this_process():
+        if not self.inherited:
             with self._lock:
                 handle, self._handle = self._handle, None
             if handle is not None:
@@ -73,7 +85,7 @@ class Line:
     def close(self) -> bool:
         """End the request, and shut a socket that it still holds. False if there is nothing more to do."""
         watch, self._watch = self._watch, None
-        if watch is None or self._process != this_process():
+        if watch is None or self.inherited:
             return False
         watch.__exit__()
         if self._handle is not None:
@@ -82,7 +94,7 @@ class Line:
         return True
 
     def _cut(self) -> None:
-        if self._process == this_process():
+        if not self.inherited:
             with self._lock, suppress(OSError):
                 if self._handle is not None:
                     self._handle.shutdown(socket.SHUT_RDWR)
@@ -102,8 +114,18 @@ class _TimedReader(io.RawIOBase):
         return True
 
     def readinto(self, buffer: Any) -> Any:
-        self._sock.settimeout(self._line.time_left())
-        return self._raw.readinto(buffer)
+        if not type(self._sock).__module__.startswith("gevent"):
+            self._sock.settimeout(self._line.time_left())
+            return self._raw.readinto(buffer)
+        # A waiting greenlet lives on in a forked child, where it must not take its parent's bytes. So it waits
+        # without reading, and looks again at whose request this is.
+        self._sock.settimeout(0)
+        while True:
+            timeout = self._line.time_left()
+            with suppress(ssl.SSLWantReadError):
+                if (size := self._raw.readinto(buffer)) is not None:
+                    return size
+            wait_for_read(self._sock, timeout)
 
     def close(self) -> None:
         # A reply closes its reader before urllib3 takes the connection back. So does a proxy's answer to CONNECT.
@@ -125,14 +147,7 @@ def cuttable(base: Any) -> type:
 
     class Connection(base):  # type: ignore[misc]
         response_class = _TimedResponse
-        _connecting = False
-
-        def connect(self) -> None:
-            self._connecting = True
-            try:
-                super().connect()
-            finally:
-                self._connecting = False
+        _parts: list[bytes] | None = None
 
         def _new_conn(self) -> Any:
             line = LINE.get()
@@ -146,18 +161,64 @@ def cuttable(base: Any) -> type:
             sock.settimeout(line.time_left())  # bounds a TLS handshake as a whole
             return sock
 
-        def send(self, data: bytes) -> None:
-            line = LINE.get()
+        def request(self, *args: Any, **kwargs: Any) -> None:
+            """Write the head and the body together: a write of its own for the head wakes the server twice."""
             if self.sock is None:
                 self.connect()
+            parts: list[bytes] = []
+            self._parts = parts
+            try:
+                super().request(*args, **kwargs)
+            finally:
+                self._parts = None
+            line = LINE.get()
             line.hold(self.sock)
-            view = memoryview(data)
-            for start in range(0, len(view), _SEND_SIZE):
-                self.sock.settimeout(line.time_left())
-                line.sent = not self._connecting
-                self.sock.sendall(view[start : start + _SEND_SIZE])
+            for part in [b"".join(parts)] if len(parts[-1]) < _JOIN_SIZE else parts:
+                for start in range(0, len(part), _SEND_SIZE):  # TLS applies a timeout to each record, not to the whole
+                    self.sock.settimeout(line.time_left())
+                    line.sent = True
+                    self.sock.sendall(memoryview(part)[start : start + _SEND_SIZE])
+
+        def send(self, data: bytes) -> None:
+            if self._parts is None:  # a CONNECT to a proxy
+                super().send(data)
+            else:
+                self._parts.append(data)
 
     return Connection
+
+
+class IdleConnections:
+    """Takes the place of the queue in urllib3's pool, which has a fixed size and never shrinks.
+
+    It holds as many connections as were in use together lately, and always the newest. Each step is one atomic
+    operation on the deque, so there is no lock for a fork or a greenlet to trip over.
+    """
+
+    def __init__(self) -> None:
+        self._idle: deque[tuple[float, Any]] = deque()
+
+    def get(self, block: bool = False, timeout: float | None = None) -> Any:
+        self._trim()
+        try:
+            return self._idle.pop()[1]
+        except IndexError:
+            raise queue.Empty from None
+
+    def put(self, connection: Any, block: bool = False) -> None:
+        if connection is not None and connection.sock is not None:
+            self._idle.append((time.monotonic(), connection))
+        self._trim()
+
+    def close(self) -> None:
+        with suppress(IndexError):
+            while True:
+                self._idle.pop()[1].close()
+
+    def _trim(self) -> None:
+        with suppress(IndexError):
+            while len(self._idle) > 1 and time.monotonic() - self._idle[0][0] > _IDLE_SECONDS:
+                self._idle.popleft()[1].close()
 
 
 def _connect(host: str, port: int, line: Line) -> socket.socket:
@@ -197,7 +258,7 @@ def _wait_until_writable(sock: socket.socket, line: Line, timeout: float | None)
     ear, bell = socket.socketpair()
 
     def ring() -> None:
-        if line._process == this_process():
+        if not line.inherited:
             bell.send(b"!")
 
     with ear, bell, selectors.DefaultSelector() as selector, on_abort(line.signal, ring):
@@ -221,6 +282,7 @@ def _look_up(host: str, port: int, line: Line) -> list[Any]:
         except Exception as error:
             outcome.append(error)
         done.set()
+        halt_if_forked(line._process)
 
     thread = threading.Thread(target=resolve, name="yiemagent-lookup", daemon=True)
     thread.start()
@@ -228,6 +290,7 @@ def _look_up(host: str, port: int, line: Line) -> list[Any]:
         done.wait(line.time_left())
     if not outcome:
         raise TimeoutError("the name lookup timed out")
+    line.time_left()
     thread.join()
     if isinstance(outcome[0], Exception):
         raise outcome[0]

@@ -1,5 +1,6 @@
 """Sockets: abort and deadlines in each phase, size caps, pooling, forks, TLS and proxies."""
 
+import gc
 import gzip
 import itertools
 import json
@@ -274,14 +275,22 @@ def test_a_post_is_never_resent_and_a_failure_says_whether_it_went_out(serve):
     assert (raised.value.sent, len(server.requests)) == (False, 2)
 
 
-def test_48_threads_get_their_own_answers_and_keep_their_connections(serve, caplog):
+def test_48_threads_get_their_own_answers_and_keep_their_connections_while_they_need_them(serve, caplog, monkeypatch):
+    monkeypatch.setattr("yiemagent.http_line._IDLE_SECONDS", 60)
     together = threading.Barrier(48)
     server = serve(lambda request: (together.wait(30), echo(request))[1])
     client = OpenAIChat("m", base_url=server.url)
     with caplog.at_level(logging.WARNING), ThreadPoolExecutor(48) as pool:
         words = [f"word {number}" for number in range(48 * 4)]
-        assert list(pool.map(lambda word: answer(client, word), words)) == words
+        assert list(pool.map(answer, itertools.repeat(client), words)) == words
     assert (len(server.connections), caplog.records) == (48, [])
+    monkeypatch.setattr("yiemagent.http_line._IDLE_SECONDS", 0)
+    server.script = [echo]
+    assert answer(client, "later") == "later"
+    assert (len(server.connections), len(sockets_to(server.port))) == (48, 1)
+    del client
+    gc.collect()
+    assert sockets_to(server.port) == []
 
 
 def test_a_late_abort_spares_the_next_user_of_the_connection(serve):
@@ -355,6 +364,42 @@ def test_greenlets_share_a_client_and_can_be_aborted(tls, serve, certificate, mo
     server = serve(step, tls=certificate[0] if tls else None)
     done = subprocess.run([sys.executable, "-c", UNDER_GEVENT, server.url], capture_output=True, text=True, timeout=60)
     assert (done.stdout, done.stderr) == ("aborted\n", "")
+
+
+FORK_UNDER_GEVENT = """
+from gevent import monkey; monkey.patch_all()
+import os, signal, sys, gevent
+signal.alarm(60)
+from yiemagent import *
+chunks = OpenAIChat("m", base_url=sys.argv[1], stream=True, timeout=20)({"messages": []})
+next(chunks)
+
+def rest():
+    try:
+        return next(chunks)["choices"][0]["delta"]["content"]
+    except LLMError as error:
+        return f"retryable: {error.retryable}"
+
+reader = gevent.spawn(rest)
+gevent.sleep(0)
+ear, bell = os.pipe()
+if os.fork() == 0:
+    print("forked", flush=True)
+    print("child", reader.get(), flush=True)
+    os.write(bell, b"!")
+    os._exit(0)
+os.read(ear, 1)  # blocks every greenlet, so that the child is the first to see the bytes
+print("parent", reader.get())
+"""
+
+
+def test_a_greenlet_in_a_forked_child_does_not_take_its_parents_reply(serve):
+    go_on = threading.Event()
+    command = [sys.executable, "-c", FORK_UNDER_GEVENT, serve(half_a_stream(None, go_on)).url]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        assert process.stdout.readline() == "forked\n"
+        go_on.set()
+        assert process.stdout.read() == "child retryable: False\nparent  and mild.\n"
 
 
 def test_tls_is_verified_against_requests_ca_bundle(serve, certificate, monkeypatch):

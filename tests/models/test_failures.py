@@ -44,6 +44,8 @@ def failure_of(step, serve, **settings):
         (400, "Input is too long for requested model.", "overflow"),
         (400, "Prompt contains 40000 tokens, too large for model with 32768 maximum context length", "overflow"),
         (400, "The input (9000 tokens) is longer than the model's context length (8192 tokens).", "overflow"),
+        (400, "Range of input length should be [1, 30720]", "overflow"),
+        (400, "the input length exceeds the context length", "overflow"),
         (500, "Context size has been exceeded.", "overflow"),
         (413, "Request Entity Too Large", "overflow"),
         (400, "max_tokens is too large: 90000. This model supports at most 4096 completion tokens.", "fatal"),

@@ -80,20 +80,17 @@ def test_the_default_format():
     assert format_msg_for_llm(AgentContext("", [], {})) == {"messages": []}
 
 
-def test_a_schema_is_whole_but_for_two_repairs():
-    lookalike = {"type": "object"}
-    properties = {"type": {"type": "array"}, "b": {"anyOf": [{"type": ["object", "null"]}], "default": lookalike}}
-    schema = {"type": "object", "properties": properties, "additionalProperties": False, "$defs": {"x": lookalike}}
-    sent = format_msg_for_llm(AgentContext("", [], {"look": a_tool(schema)}))["tools"][0]["function"]["parameters"]
-    assert sent == {
-        "type": "object",
-        "properties": {
-            "type": {"type": "array", "items": {}},
-            "b": {"anyOf": [{"type": ["object", "null"], "properties": {}}], "default": {"type": "object"}},
-        },
-        "additionalProperties": False,
-        "$defs": {"x": {"type": "object", "properties": {}}},
-    }
+def test_a_schema_is_whole_but_for_two_repairs(serve):
+    def schema(**items):
+        either = {"anyOf": [{"type": ["array", "null"], **items}], "default": {"type": "array", "items": {}}}
+        properties = {"type": {"type": "array", **items}, "either": either, "free": {"type": "object"}}
+        return {"type": "object", "properties": properties, "$defs": {"x": {"type": "array", **items}}}
+
+    server, model = serve("Hi."), ScriptedModel("Hi.")
+    for llm_call in (model, OpenAIChat("m", base_url=server.url)):
+        Outcome(llm_call, tools=[a_tool(schema())]).run()
+    assert model.requests[0]["tools"][0]["function"]["parameters"] == schema(items={})
+    assert server.requests[0].json["tools"][0]["function"]["parameters"] == schema(items={"description": "Any value."})
 
 
 def test_nothing_is_sent_that_was_not_asked_for(serve):
@@ -140,7 +137,7 @@ def test_a_user_message_never_follows_a_tool_message(serve):
 
 def test_a_direct_request_gets_the_same_rules(serve):
     server = serve("Hi.")
-    broken = {"id": "a", "function": {"name": "look", "arguments": '{"cut'}}
+    broken = {"id": "a", "function": {"name": "look", "arguments": '{"cut": NaN}'}}
     messages = [
         {"role": "user", "content": [text("One"), text("Two")]},
         {"role": "developer", "content": "Be brief."},

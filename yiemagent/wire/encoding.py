@@ -12,7 +12,17 @@ from ..messages import AssistantMessage, Message, ToolResultMessage
 from ..models import LLMModel, ToolSpec
 from .draft import CALL_FIELDS, REASONING_FIELDS, SEALED_FIELDS
 from .failures import SHORT_IDS
-from .request import Json, blocks_of, format_message, sources_of, text_in, tool_json, well_formed, with_opaque
+from .request import (
+    Json,
+    arrays_in,
+    blocks_of,
+    format_message,
+    sources_of,
+    text_in,
+    tool_json,
+    well_formed,
+    with_opaque,
+)
 
 _NO_IMAGE = "[An image was left out: this model does not take images.]"
 
@@ -20,6 +30,7 @@ _ONLY_WITH_TOOLS = ("tool_choice", "parallel_tool_calls")
 _MISTRAL = re.compile(r"(?i)(mis|mix|codes|devs|magis|minis|pix)tral")
 _OPAQUE = frozenset((*REASONING_FIELDS, *SEALED_FIELDS))
 _encode = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode
+_decode = json.JSONDecoder(parse_constant=int).decode  # which raises for NaN and Infinity
 
 
 def to_bytes(value: Any) -> bytes:
@@ -113,10 +124,9 @@ class Encoder(ABC):
     def _arguments(given: Any) -> tuple[str, Json]:
         """A replayed call's arguments as text and as an object. Servers parse them, and fail on any but an object."""
         try:
-            value = json.loads(given) if isinstance(given, str) else given
-            if isinstance(value, dict):
-                text = _encode(value)
-                return given if isinstance(given, str) else text, value
+            text = given if isinstance(given, str) else _encode(given)
+            if isinstance(value := _decode(text), dict):
+                return text, value
         except (ValueError, RecursionError):
             pass
         return "{}", {}
@@ -147,6 +157,12 @@ class OpenAIEncoder(Encoder):
 
     @staticmethod
     def _tool(tool: Json) -> Json:
+        """llama.cpp reads `"items": {}` as "objects only". With a description, it too allows any value."""
+        if b'"items":{}' in (encoded := to_bytes(tool)):
+            tool = json.loads(encoded)
+            for array in arrays_in(tool.get("function", {}).get("parameters")):
+                if array.get("items") == {}:
+                    array["items"] = {"description": "Any value."}
         return tool
 
     def _add(self, entry: Json, *, own: bool, failed: bool) -> None:

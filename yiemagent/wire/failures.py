@@ -32,7 +32,8 @@ _OVERFLOW = _any_of(
     r"too (large|long) for (the )?model",
     r"exceeds? the (maximum|max) (allowed )?(input|number of (input )?tokens)",
     r"(input|prompt) (token count|tokens?|length).{0,40}exceed",
-    r"exceeded (the )?model('s)? token limit",
+    r"exceeded (the )?model('s)? token limit|token limit exceeded|prompt exceeds (the )?max",
+    r"range of input length should be|`inputs` must have less than",
     r"reduce the length of the (messages|prompt|input)",
     r"too many (input|prompt) tokens",
     r"`inputs` tokens \+ `max_new_tokens`",
@@ -183,8 +184,9 @@ def _advice(status: int | None, headers: Mapping[str, str], said: str) -> str | 
 
 def refused_fields(error: LLMError, fields: Iterable[str]) -> frozenset[str]:
     """Those of `fields` that the server's complaint calls unsupported, and `SHORT_IDS` if it asks for them."""
-    said = vars(error).get("_said", "") if error.status in (400, 422) else ""
-    refused = {field for field in fields if re.search(rf"\b{field}\b", said) and re.search(_UNSUPPORTED, said)}
+    said = vars(error).get("_said", "")
+    unsupported = error.status in (400, 422) and re.search(_UNSUPPORTED, said)
+    refused = {field for field in fields if unsupported and re.search(rf"\b{field}\b", said)}
     if re.search(r"(?i)tool.?call.?id.{0,200}(length of 9|9 char)", said):
         refused.add(SHORT_IDS)
     return frozenset(refused)

@@ -59,8 +59,7 @@ class Source:
 def read(reply: Any, turn: Turn, source: Callable[[], Source]) -> Reading:
     """Read a reply or a stream, and close the stream. `source` is asked late, as a wrapper may choose one late."""
     draft = Draft()
-    spent = turn.usage
-    reader = None
+    reader = message = None
     try:
         if inspect.iscoroutine(reply) or hasattr(reply, "__aiter__"):
             raise BadReply("returned an async result; use the blocking client, such as OpenAI and not AsyncOpenAI")
@@ -80,7 +79,7 @@ def read(reply: Any, turn: Turn, source: Callable[[], Source]) -> Reading:
         reader = reader or _text_reader(turn, source())
         message = _to_message(draft, reader, turn, source())
     finally:
-        turn.usage = spent + draft.usage()
+        turn.usage = message.usage if message else draft.usage()
         if isinstance(reply, Iterator) or inspect.iscoroutine(reply):
             _close(reply)
     yield from reader.deltas

@@ -8,7 +8,7 @@ name is `content`, a list of thinking blocks that go back ahead of the text. A m
 
 import json
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from ..jsonable import to_json
@@ -82,24 +82,24 @@ def _call(call: AgentToolCall) -> Json:
 def tool_json(tool: ToolSpec) -> str:
     schema = tool.input_schema  # a fresh copy
     schema.setdefault("type", "object")
-    _repair(schema)
+    # At the top only: further down, empty `properties` make llama.cpp's grammar allow nothing but `{}`.
     schema.setdefault("properties", {})
+    for array in arrays_in(schema):
+        array.setdefault("items", {})
     function = {"name": tool.name, "description": tool.description, "parameters": schema}
     return to_json({"type": "function", "function": function})
 
 
-def _repair(root: Json) -> None:
-    """Add the two keywords that some servers insist on. Neither changes what a schema accepts."""
+def arrays_in(root: Any) -> Iterator[Json]:
+    """The parts of a schema that describe an array, and not those that only look so, such as a default value."""
     pending: list[Any] = [root]
     while pending:
         schema = pending.pop()
         if not isinstance(schema, dict):
             continue
         kinds = schema["type"] if isinstance(schema.get("type"), list) else [schema.get("type")]
-        if "object" in kinds:
-            schema.setdefault("properties", {})
         if "array" in kinds:
-            schema.setdefault("items", {})
+            yield schema
         for keyword, value in schema.items():
             if isinstance(value, list) and keyword in _SCHEMA_LISTS:
                 pending += value
