@@ -12,7 +12,7 @@ from typing import Any, Generic, overload
 
 from .agent import STOPPED, YiemAgent
 from .conversation import Step
-from .dispatch import Active, Dispatcher, Job
+from .dispatch import Active, Dispatcher
 from .errors import AbortedError, AgentError, ConflictError
 from .events import Event
 from .fork import this_process
@@ -20,6 +20,7 @@ from .history import to_user_message
 from .ledger import FORKED
 from .messages import UserMessage
 from .orders import Order
+from .queues import Job, Lane
 from .results import Output, Response
 from .run import check_timeout
 
@@ -55,12 +56,12 @@ def _result(outcome: Response | AgentError | None) -> Response:
     raise outcome or AbortedError(FORKED)
 
 
-def _send(agent: YiemAgent, order: Order, timeout: float | None, *, follow_up: bool) -> Ticket:
+def _send(agent: YiemAgent, order: Order, timeout: float | None, lane: Lane) -> Ticket:
     dispatcher, job = _dispatcher(agent), Job(order)
     if (thread_scope := dispatcher.settings.thread_scope) is not None:
         job.scope = thread_scope()
     job.context = contextvars.copy_context()
-    dispatcher.send(job, check_timeout(timeout), follow_up=follow_up)
+    dispatcher.send(job, lane, check_timeout(timeout))
     return Ticket(dispatcher, job)
 
 
@@ -75,9 +76,7 @@ def prompt_agent(
     options: Mapping[str, Any] | None = None,
 ) -> Ticket[Output]:
     """Queue a message for the agent's thread; it may join the active run. `timeout` bounds the wait for a slot."""
-    return _send(
-        agent, Order(to_user_message(message), deps, output_type, request_id, options), timeout, follow_up=False
-    )
+    return _send(agent, Order(to_user_message(message), deps, output_type, request_id, options), timeout, "input")
 
 
 def follow_up(
@@ -91,9 +90,7 @@ def follow_up(
     options: Mapping[str, Any] | None = None,
 ) -> Ticket[Output]:
     """Queue a message for a run of its own, once the active run and all prompts are done."""
-    return _send(
-        agent, Order(to_user_message(message), deps, output_type, request_id, options), timeout, follow_up=True
-    )
+    return _send(agent, Order(to_user_message(message), deps, output_type, request_id, options), timeout, "follow-up")
 
 
 def take_response(agent_or_ticket: YiemAgent | Ticket[Output], timeout: float | None = None) -> Response[Output]:

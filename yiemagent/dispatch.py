@@ -1,16 +1,15 @@
-"""Who runs next on an agent: its three queues, its thread, and the outcome of every message.
+"""Who runs next on an agent: its thread, and the outcome of every message.
 
 All of an agent's waiting state is here, under one lock. Threads are started, and user code is called, outside it.
 """
 
 import contextvars
-import queue
 import threading
 from collections import deque
 from collections.abc import Callable, Generator
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import ExitStack
 from functools import partial
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from .conversation import Conversation
 from .errors import AbortedError, AgentBusyError, AgentError, AgentStoppedError, AgentTimeoutError, RunStoppedError
@@ -18,44 +17,17 @@ from .fork import halt_if_forked, this_process
 from .ledger import Ledger, Sink
 from .loop import Run, as_agent_error
 from .messages import Message
-from .orders import Order, Settings
+from .orders import Settings
+from .queues import Job, Lane, Queues
 from .results import Response
 from .run import log
 from .waiting import deadline_after, time_left
 
 T = TypeVar("T")
 
-INPUT_SLOTS, FOLLOW_UP_SLOTS, OUTPUT_SLOTS = 16, 32, 16
-ALL_SLOTS = INPUT_SLOTS + FOLLOW_UP_SLOTS + OUTPUT_SLOTS
 # After an abort, a run on the agent's thread gets this long to return from user code before it is abandoned.
 _ABORT_GRACE = 0.5
 _SINK_PATIENCE = 0.2
-_SAME_IF_EQUAL = (str, int, float, bytes)
-
-
-class Job:
-    """An accepted order, until it has its outcome. With no `context`, it runs on its caller's thread."""
-
-    def __init__(self, order: Order, *, streaming: bool = False) -> None:
-        self.order = order
-        self.streaming = streaming
-        self.context: contextvars.Context | None = None
-        self.scope: AbstractContextManager[Any] | None = None
-        self.outcome: Response | AgentError | None = None
-        # Someone has waited for it, so it never goes on the output queue.
-        self.claimed = False
-
-    def can_join(self, other: "Job") -> bool:
-        mine, theirs, order = self.context, other.context, self.order
-        if mine is None or theirs is None or order.output or order.options or order.request_id or other.order.output:
-            return False
-        same_context = len(mine) == len(theirs) and all(v in theirs and _same(mine[v], theirs[v]) for v in mine)
-        return same_context and _same(order.deps, other.order.deps)
-
-
-def _same(one: object, other: object) -> bool:
-    """Equal is not enough: two users' empty carts are equal."""
-    return one is other or (type(one) is type(other) and type(one) in _SAME_IF_EQUAL and one == other)
 
 
 class Active:
@@ -81,63 +53,48 @@ class Dispatcher:
         self.active: Active | None = None
         self.last_error: str | None = None
         self._changed = threading.Condition()
-        self._input: queue.Queue[Job] = queue.Queue(INPUT_SLOTS)
-        self._follow_ups: queue.Queue[Job] = queue.Queue(FOLLOW_UP_SLOTS)
-        self._output: queue.Queue[Job] = queue.Queue(OUTPUT_SLOTS)
-        self._past_output: list[Job] = []  # outcomes that came while the output queue was full
-        self._resumes: list[Job] = []  # they take no slot: the queues may be full of what waits for them
+        self._queues = Queues()
         self._asks_without_slot = 0
         self._thread: threading.Thread | None = None
         self._warned = False
 
     # Sending
 
-    def send(self, job: Job, timeout: float | None, *, follow_up: bool = False) -> None:
+    def send(self, job: Job, lane: Lane, timeout: float | None) -> None:
         """Accept a job, waiting up to `timeout` for a slot."""
-        lane = self._follow_ups if follow_up else self._input
-        deadline = deadline_after(timeout)
-        asking = job.context is None
-        while True:
+        deadline, placed = deadline_after(timeout), False
+        while not placed:
             with self._changed:
                 self.check_running()
                 job.order.check_message(self.conversation)
-                if asking:
+                if job.claimed:
                     self._refuse_deadlock()
                 placed = self._place(job, lane)
-                self._asks_without_slot += asking and not placed
-                try:
-                    turn = self._advance()
-                    if not placed and turn is None and (lane.full() or self._crowded(job)):
-                        self._refuse_deadlock()
-                        if not self._wait(deadline):
-                            raise AgentBusyError(self._why_busy(lane))
-                finally:
-                    self._asks_without_slot -= asking and not placed
+                turn = self._advance() if placed else self._wait_for_room(job, lane, deadline)
             self._start(turn)
-            if placed:
-                return
 
-    def _place(self, job: Job, lane: "queue.Queue[Job]") -> bool:
-        if job.order.message is None or (job.claimed and job.order.is_answered(self.conversation)):
-            self._resumes.append(job)
-        elif lane.full() or self._crowded(job):
-            return False
+    def _place(self, job: Job, lane: Lane) -> bool:
+        if job.claimed and job.order.may_pass_a_pause(self.conversation):
+            self._queues.put_ahead(job)
+        elif self._has_room(job, lane):
+            self._queues.put(job, lane)
         else:
-            lane.put_nowait(job)
+            return False
         return True
 
-    def _crowded(self, job: Job) -> bool:
-        running = sum(not each.claimed for each in self.active.jobs) if self.active else 0
-        held = self._input.qsize() + self._follow_ups.qsize() + self._output.qsize() + len(self._past_output)
-        return not job.claimed and held + running >= ALL_SLOTS
+    def _has_room(self, job: Job, lane: Lane) -> bool:
+        return self._queues.has_room(job, lane, self.active.jobs if self.active else [])
 
-    def _why_busy(self, lane: "queue.Queue[Job]") -> str:
-        name = "input" if lane is self._input else "follow-up"
-        full = f"The {name} queue is full ({lane.maxsize} messages)" if lane.full() else "The agent's queues are full"
-        if self._output.full():
-            untaken = self._output.qsize() + len(self._past_output)
-            return f"{full}: {untaken} responses on the output queue are not taken. Call take_response."
-        return f"{full}: the active run has not finished. Send more slowly, give a longer timeout, or use more agents."
+    def _wait_for_room(self, job: Job, lane: Lane, deadline: float | None) -> Active | None:
+        self._asks_without_slot += job.claimed  # an ask waits behind the queue even before it has a slot
+        try:
+            if (turn := self._advance()) is None and not self._has_room(job, lane):
+                self._refuse_deadlock()
+                if not self._wait(deadline):
+                    raise AgentBusyError(self._queues.why_no_room(lane))
+            return turn
+        finally:
+            self._asks_without_slot -= job.claimed
 
     def check_running(self) -> None:
         if self.conversation.stopped is not None:
@@ -165,20 +122,17 @@ class Dispatcher:
 
     # Choosing and running
 
-    def _waiting(self) -> list[Job]:
-        return [*self._resumes, *self._input.queue, *self._follow_ups.queue]
-
     def _advance(self) -> Active | None:
         """Give the next job its turn, if the agent is free. Returns it if it needs the agent's thread."""
-        if self.active is not None or not (waiting := self._waiting()):
+        if self.active is not None or not (waiting := self._queues.waiting()):
             return None
         if self.conversation.pause is not None:
-            waiting = [job for job in waiting if job.order.message is None or job.order.is_answered(self.conversation)]
+            waiting = [job for job in waiting if job.order.may_pass_a_pause(self.conversation)]
             if not waiting:
                 if self.conversation.stopped is not None:
                     self._fail_waiting()
                 return None
-        if self._output.full() and not self._someone_waits():
+        if self._queues.full("output") and not self._someone_waits():
             if not self._warned:
                 self._warned = True
                 log.warning("The agent's output queue is full, so queued messages wait. Call take_response.")
@@ -191,18 +145,11 @@ class Dispatcher:
 
     def _someone_waits(self) -> bool:
         draining = self.conversation.stopped is not None
-        return draining or self._asks_without_slot > 0 or any(job.claimed for job in self._waiting())
+        return draining or self._asks_without_slot > 0 or any(job.claimed for job in self._queues.waiting())
 
     def _unlist(self, job: Job) -> bool:
-        lists: tuple[deque[Job] | list[Job], ...]
-        lists = (self._input.queue, self._follow_ups.queue, self._resumes, self._output.queue, self._past_output)
-        holder = next((each for each in lists if job in each), None)
-        if holder is not None:
-            holder.remove(job)
-        if self._past_output and not self._output.full():
-            self._output.put_nowait(self._past_output.pop(0))
         self._changed.notify_all()
-        return holder is not None
+        return self._queues.remove(job)
 
     def _start(self, turn: Active | None) -> None:
         while turn is not None:
@@ -240,10 +187,12 @@ class Dispatcher:
     def _join(self, turn: Active) -> tuple[Message, ...]:
         messages = []
         with self._changed:
-            while self._input.qsize() and not turn.ledger.signal.aborted and self._input.queue[0].can_join(turn.job):
-                turn.jobs.append(job := self._input.get_nowait())
+            for job in self._queues.jobs("input"):
+                if turn.ledger.signal.aborted or not job.can_join(turn.job):
+                    break
+                self._unlist(job)
+                turn.jobs.append(job)
                 messages.append(job.order.message)
-                self._changed.notify_all()
         return tuple(filter(None, messages))
 
     def _hand_on(self, turn: Active) -> Active | None:
@@ -268,10 +217,7 @@ class Dispatcher:
     def _settle(self, job: Job, outcome: Response | AgentError) -> None:
         job.outcome, job.context, job.scope = outcome, None, None
         if not job.claimed:
-            if self._output.full():
-                self._past_output.append(job)
-            else:
-                self._output.put_nowait(job)
+            self._queues.put(job, "output")
         self._changed.notify_all()
 
     # Waiting
@@ -281,7 +227,7 @@ class Dispatcher:
         deadline = deadline_after(timeout)
         job.claimed = True
         try:
-            self.send(job, timeout)
+            self.send(job, "input", timeout)
             with self._changed:
                 while (turn := self.active) is None or turn.job is not job:
                     if isinstance(job.outcome, AgentError):
@@ -306,8 +252,8 @@ class Dispatcher:
             if job is not None:
                 self._claim(job)
             with self._changed:
-                while (found := job or next(iter(self._output.queue), None)) is None or found.outcome is None:
-                    if self.conversation.stopped is not None and self.active is None and not self._waiting():
+                while (found := job or next(iter(self._queues.jobs("output")), None)) is None or found.outcome is None:
+                    if self.conversation.stopped is not None and self.active is None and not self._queues.waiting():
                         raise AgentStoppedError(self.conversation.stopped)
                     self._refuse_deadlock()
                     if not self._wait(deadline):
@@ -394,7 +340,7 @@ class Dispatcher:
             turn.suspended, turn.thread = False, threading.current_thread()
 
     def _fail_waiting(self) -> None:
-        for job in self._waiting():
+        for job in self._queues.waiting():
             self._unlist(job)
             self._settle(job, AgentStoppedError(f"{self.conversation.stopped} This message was not sent."))
 

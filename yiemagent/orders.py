@@ -93,10 +93,14 @@ class Order:
         request = conversation.requests.get(self.request_id or "")
         return request is not None and request.reply is not None
 
+    def may_pass_a_pause(self, conversation: Conversation) -> bool:
+        """A resume and a repeat add no message, so they need not wait for a pending decision."""
+        return self.message is None or self.is_answered(conversation)
+
     def check_message(self, conversation: Conversation) -> None:
         """Raise if the conversation cannot take this message now."""
         self.check_request_id(conversation)
-        if self.message is not None and conversation.pause is not None and not self.is_answered(conversation):
+        if conversation.pause is not None and not self.may_pass_a_pause(conversation):
             names = ", ".join(each.tool_call.name for each in conversation.pending)
             raise ApprovalPendingError(
                 f"A decision is pending on: {names}. Give it with resume_agent, or drop the exchange with rewind_agent."
