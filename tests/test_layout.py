@@ -12,7 +12,7 @@ PACKAGE = ROOT / "yiemagent"
 LAYERS = [
     "__init__",
     "sessions providers nats context testing otel console web django mcp.stdio mcp.http mcp.http_headers "
-    "mcp.http_link mcp.http_session mcp.process mcp.launch http http_line",
+    "mcp.http_link mcp.http_session mcp.connection mcp.process mcp.launch http http_line",
     "api",
     "agent",
     "dispatch queues",

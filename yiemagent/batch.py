@@ -72,6 +72,9 @@ class Batch:
         pool = ThreadPoolExecutor(width, "yiemagent-tool") if together else None
         try:
             yield from self._run_calls(plan, pool, width)
+        except GeneratorExit:  # the stream was closed, and calls may have ended while it was suspended
+            self._collect()
+            raise
         finally:
             if pool is not None:
                 pool.shutdown(wait=False, cancel_futures=True)
@@ -107,7 +110,7 @@ class Batch:
     def _start(self, prepared: PreparedToolCall, start: ToolExecStartEvent, pool: ThreadPoolExecutor | None) -> None:
         ledger, run = self._ledger, self._runs[start.tool_call_id]
         scopes = [scope() for scope in start._scopes]
-        ledger.commit(started=start.tool_call_id)
+        ledger.record_start(start.tool_call_id)
         if pool is None and prepared.tool.timeout is None:
             return self._finish(prepared, execute_call(prepared, run, scopes))
         ledger.wake = self._changed.set
@@ -118,7 +121,7 @@ class Batch:
         except Exception as error:
             return self._record(FinalizedOutcome(prepared.tool_call, refusal(describe(error)).result, True))
         ledger.executions.append(execution)
-        execution.start(pool)
+        execution.start(pool, unattended=ledger.events is not None)
 
     def _wait(self, until_fewer_than: int) -> Iterator[None]:
         """Record calls as they end, and let a stream show their progress meanwhile."""
@@ -126,10 +129,7 @@ class Batch:
         give_up: float | None = None
         while len(running) >= until_fewer_than:
             changed.clear()
-            for execution in list(running):
-                if (executed := execution.poll()) is not None:
-                    running.remove(execution)
-                    self._finish(execution.prepared, executed)
+            self._collect()
             yield
             if len(running) < until_fewer_than:
                 return
@@ -141,6 +141,12 @@ class Batch:
                 changed.wait(left)
             else:
                 raise_if_aborted(ledger.signal)
+
+    def _collect(self) -> None:
+        for execution in list(self._ledger.executions):
+            if (executed := execution.poll()) is not None:
+                self._ledger.executions.remove(execution)
+                self._finish(execution.prepared, executed)
 
     def _finish(self, prepared: PreparedToolCall, executed: ExecutedOutcome) -> None:
         if self._ledger.outcome is None:  # else the run was given up while the tool ran

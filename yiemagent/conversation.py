@@ -84,7 +84,9 @@ class Journal(Protocol):
 @define
 class Request:
     fingerprint: str
-    reply: "tuple[Answer, tuple[Message, ...], tuple[PendingCall, ...]] | None" = None
+    answer: Answer | None = None
+    end: int = 0  # the position after its run's messages, which may since have been rewound or forgotten
+    pending: tuple[PendingCall, ...] = ()
 
 
 def response_of(answer: Answer, messages: tuple[Message, ...], pending: tuple[PendingCall, ...]) -> Response:
@@ -174,7 +176,7 @@ class Conversation:
         if step.answer is not None:
             for request_id in self.unanswered:
                 if request := self.requests.get(request_id):
-                    request.reply = (step.answer, self.since(step.answer.first), self.pending)
+                    request.answer, request.end, request.pending = step.answer, self.length, self.pending
             self.unanswered = ()
         if step.forget_to is not None and step.forget_to > self.forgotten:
             self.messages, self.forgotten = self.since(step.forget_to), step.forget_to
@@ -186,6 +188,19 @@ class Conversation:
 
     def since(self, position: int) -> tuple[Message, ...]:
         return self.messages[max(position - self.forgotten, 0) :]
+
+    def first_response(self, request_id: str | None) -> Response | None:
+        """The response again, if this request has had one."""
+        request = self.requests.get(request_id or "")
+        if request is None or request.answer is None:
+            return None
+        first, end = (max(position - self.forgotten, 0) for position in (request.answer.first, request.end))
+        response = response_of(request.answer, self.messages[first:end], request.pending)
+        response.replayed = True
+        return response
+
+    def never_started(self, call_id: str) -> None:
+        self._started.discard(call_id)
 
     def _open_batch(self, calls: tuple[AgentToolCall, ...]) -> None:
         self.open_calls, self._started, self._results, self.pause = calls, set(), {}, None
@@ -212,6 +227,8 @@ class Conversation:
         self.forgotten = min(self.forgotten, position)
         self._open_batch(())
         self.unanswered = ()
+        for request in self.requests.values():
+            request.end = min(request.end, position)
         if self.summary is not None and self.summary.upto > position:
             self.summary = None
         if self.window is not None:

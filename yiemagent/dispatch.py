@@ -67,6 +67,8 @@ class Dispatcher:
             with self._changed:
                 self.check_running()
                 job.order.check_message(self.conversation)
+                if self.active is None:
+                    job.order.check_decisions(self.conversation)
                 if job.claimed:
                     self._refuse_deadlock()
                 placed = self._place(job, lane)
@@ -257,9 +259,7 @@ class Dispatcher:
                         raise AgentStoppedError(self.conversation.stopped)
                     self._refuse_deadlock()
                     if not self._wait(deadline):
-                        raise AgentTimeoutError(
-                            f"No response came in {timeout} s. The run goes on: wait again, or abort."
-                        )
+                        raise AgentTimeoutError(f"No response came in {timeout} s. {self._why_no_response()}")
                 self._unlist(found)
                 turn = self._advance()
         except KeyboardInterrupt:
@@ -270,6 +270,13 @@ class Dispatcher:
             raise
         self._start(turn)
         return found.outcome
+
+    def _why_no_response(self) -> str:
+        if self.active is not None:
+            return "The run goes on: wait again, or abort it."
+        if self._queues.waiting():
+            return "Queued messages wait for a pending decision: give it with resume_agent."
+        return "No message is waiting for one: send one, or use the ticket if you have waited on it before."
 
     def _claim(self, job: Job) -> None:
         with self._changed:
@@ -305,7 +312,9 @@ class Dispatcher:
         if (turn := self.active) is not None:
             self._abort(turn, reason)
 
-    def _abort(self, turn: Active, reason: AgentError) -> None:
+    def _abort(self, turn: Active, reason: AgentError, *, in_a_hurry: bool = False) -> None:
+        """Ending a suspended stream calls its sink and its store. `in_a_hurry` leaves that to another thread."""
+
         def give_up() -> None:
             turn.ledger.fail(turn.ledger.signal._reason or reason, patience=_SINK_PATIENCE)
             self.release(turn)
@@ -314,7 +323,7 @@ class Dispatcher:
         with self._changed:
             suspended, on_agents_thread = turn.suspended, turn.job.context is not None
         if suspended:
-            give_up()
+            self._later(turn, 0.001 if in_a_hurry else 0, give_up)
         elif on_agents_thread:
             self._later(turn, _ABORT_GRACE, give_up)
 
@@ -355,7 +364,8 @@ class Dispatcher:
             return
         with self._changed:
             self._fail_waiting()
-        self.abort(RunStoppedError(f"{why} Its run was aborted."))
+        if (active := self.active) is not None:
+            self._abort(active, RunStoppedError(f"{why} Its run was aborted."), in_a_hurry=not inside)
         if not inside:
             self._wait_until_idle(deadline)
 

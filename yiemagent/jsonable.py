@@ -55,7 +55,7 @@ def to_jsonable_or_repr(value: Any) -> Any:
     """For side information, whose form must not fail the work that it describes."""
     try:
         return to_jsonable(value)
-    except (TypeError, ValueError, RecursionError):
+    except Exception:
         return f"<{type(value).__name__}>"
 
 

@@ -119,6 +119,16 @@ class Ledger:
             (usage, cost), self._unsaved = self._unsaved, (NO_USAGE, None)
             self.conversation.commit(Step(usage=usage, cost=cost, **parts))
 
+    def record_start(self, call_id: str) -> None:
+        """A call may run only once this has returned."""
+        with self._lock:
+            try:
+                self.commit(started=call_id)
+            except Exception:
+                if self.outcome is None:
+                    self.conversation.never_started(call_id)
+                raise
+
     def succeed(
         self, text: str, stop_reason: str, *messages: Message, output: Any = None, pause: Pause | None = None
     ) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 from attrs import evolve
 
 from .batch import Batch
-from .conversation import Begin, Pause, error_result, response_of
+from .conversation import Begin, Pause, error_result
 from .errors import AbortedError, AgentError, ContextOverflowError, LimitError, LLMError, OutputError, describe
 from .events import ReasoningDeltaEvent, RetryEvent, RunStartEvent, TextDeltaEvent, TurnEndEvent, TurnStartEvent
 from .history import paired, to_message
@@ -21,7 +21,7 @@ from .limits import MAX_BATCH_CALLS, MAX_OUTPUT_ATTEMPTS, backoff
 from .messages import AssistantMessage, Message, TextContent, UserMessage, calls_of, sealed
 from .models import NO_USAGE, add_costs, cost_of
 from .orders import Order
-from .results import AgentToolResult
+from .results import AgentToolResult, Response
 from .run import raise_if_aborted
 from .tools.lifecycle import CallSite, refusal
 from .tools.outcomes import AgentToolCallBatch, ImmediateOutcome
@@ -31,6 +31,8 @@ from .window import Window
 from .wire.calling import call_model
 from .wire.request import format_request
 from .wire.turn import Turn
+
+_RECEIVED = "Answer received. If another call beside it failed, deal with that and answer again."
 
 
 def prepare_context(state: AgentState | AgentContext) -> AgentContext:
@@ -70,20 +72,20 @@ class Run:
             yield
             if (yield from self._begin()):
                 yield from self._take_turns()
-        except Exception as error:
-            ledger.fail(ledger.signal._reason or as_agent_error(error))
         except BaseException as error:
-            ledger.signal.abort(reason := as_agent_error(error))
+            ledger.signal.abort(reason := as_agent_error(error))  # tools on other threads must hear of it
             ledger.fail(ledger.signal._reason or reason)
-            raise
+            if not isinstance(error, Exception):
+                raise
 
     def _begin(self) -> Generator[None, None, bool]:
         """Take up the order. True if the model is to be asked."""
         order, ledger, conversation = self._order, self._ledger, self._conversation
         raise_if_aborted(ledger.signal)
         order.check_message(conversation)
-        if order.is_answered(conversation):
-            self._replay()
+        order.check_decisions(conversation)
+        if (response := conversation.first_response(order.request_id)) is not None:
+            self._replay(response)
             return False
         repeated = order.request_id in conversation.unanswered
         ledger.begin = Begin(order.request_id, order.fingerprint, resumed=repeated or order.message is None)
@@ -91,8 +93,6 @@ class Run:
             self._drop_tool_choice()
         elif order.message is not None:
             ledger.staged = (order.message,)
-        else:
-            order.check_decisions(conversation)
         if pause := conversation.pause:
             decided = pause.decided | {pause.pending[key]: decision for key, decision in order.decisions.items()}
             message: Any = conversation.messages[-1]
@@ -229,7 +229,7 @@ class Run:
             try:
                 output = self._order.output.read_text(message.text)
             except InvalidArguments as problem:
-                self._count_bad_answer(problem, message.text, hopeless=message.stop_reason == "refusal")
+                self._count_bad_answer(problem, message.text, message.stop_reason)
                 self._correction += (message, UserMessage(f"{problem}. Answer by calling {self._answer_tool}."))
                 return True
         self._ledger.succeed(message.text, message.stop_reason, message, output=output)
@@ -251,7 +251,7 @@ class Run:
             self._terminate(batch)
         else:
             if complaint is not None:
-                self._count_bad_answer(*complaint)
+                self._count_bad_answer(*complaint, message.stop_reason)
             return True
         return False
 
@@ -264,18 +264,19 @@ class Run:
             if self._order.output is not None and call.name == self._answer_tool:
                 try:
                     answer = self._order.output.read_call(call)
-                    answered[call.id] = ImmediateOutcome(AgentToolResult("Answer received."), False)
+                    answered[call.id] = ImmediateOutcome(AgentToolResult(_RECEIVED), False)
                 except InvalidArguments as problem:
                     complaint = problem, call.error or seal(call, "arguments")
                     answered[call.id] = refusal(str(problem))
         return answered, answer, complaint
 
-    def _count_bad_answer(self, problem: InvalidArguments, raw: str, *, hopeless: bool = False) -> None:
+    def _count_bad_answer(self, problem: InvalidArguments, raw: str, stop_reason: str) -> None:
         self._bad_answers += 1
-        if hopeless or self._bad_answers >= MAX_OUTPUT_ATTEMPTS:
+        if stop_reason == "refusal" or self._bad_answers >= MAX_OUTPUT_ATTEMPTS:
+            advice = {"refusal": "It refused.", "length": "It was cut off: raise max_tokens."}.get(stop_reason)
             raise OutputError(
                 f"The model gave no valid output_type in {self._bad_answers} attempts. {problem}. "
-                f"Simplify the type, or use a stronger model. Its last reply: {raw[:500]}",
+                f"{advice or 'Simplify the type, or use a stronger model.'} Its last reply: {raw[:500]}",
                 raw=raw,
             )
 
@@ -288,10 +289,7 @@ class Run:
         self._ledger.emit(TextDeltaEvent(text, **self._ledger.ids))
         self._ledger.succeed(text, stop_reason, sealed(AssistantMessage(text, stop_reason=stop_reason)), output=output)
 
-    def _replay(self) -> None:
-        reply: Any = self._conversation.requests[self._order.request_id or ""].reply
-        response = response_of(*reply)
-        response.replayed = True
+    def _replay(self, response: Response) -> None:
         if self._order.output is not None and response.stop_reason not in ("terminated", "needs_approval"):
             try:
                 response.output = self._order.output.read_text(response.text)

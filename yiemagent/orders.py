@@ -91,7 +91,7 @@ class Order:
 
     def is_answered(self, conversation: Conversation) -> bool:
         request = conversation.requests.get(self.request_id or "")
-        return request is not None and request.reply is not None
+        return request is not None and request.answer is not None
 
     def may_pass_a_pause(self, conversation: Conversation) -> bool:
         """A resume and a repeat add no message, so they need not wait for a pending decision."""
@@ -110,8 +110,16 @@ class Order:
         request = conversation.requests.get(self.request_id or "")
         if request is not None and request.fingerprint != self.fingerprint:
             raise ConflictError(f"request_id {self.request_id!r} was used for something else. Give each its own id.")
+        if request is not None and request.answer is None and self.request_id not in conversation.unanswered:
+            raise ConflictError(
+                f"The run of request_id {self.request_id!r} failed part way, and the conversation has moved on since. "
+                "Sending it again could repeat what it did: check that, then send it under a new id."
+            )
 
     def check_decisions(self, conversation: Conversation) -> None:
+        """Raise if this is a resume that does not fit what is pending. A repeat's decisions were used already."""
+        if self.message is not None or self.request_id in conversation.requests:
+            return
         pending = conversation.pause.pending.keys() if conversation.pause else set[str]()
         if unknown := self.decisions.keys() - pending:
             raise ConflictError(f"Not pending, so perhaps already decided: {', '.join(sorted(unknown))}.")

@@ -21,6 +21,7 @@ _AFTER_A_CUT = 0.6
 # After an overflow, the next request is at most this share of the one that failed.
 _AFTER_AN_OVERFLOW = 0.8
 _MARGIN = 0.95
+_TELLING_UNITS = 150
 
 _LEFT_OUT = "[This result was left out to fit the context window.]"
 _CUT = "\n[The rest was cut to fit the context window.]"
@@ -61,7 +62,8 @@ class WindowFacts:
     first_kept: datetime | None = None  # the timestamp of the first message that is still sent
 
     def uncut(self) -> "WindowFacts":
-        return evolve(self, first_kept=None)
+        """After a rewind. The ceiling goes too: it was a guess, and costs one request to learn again."""
+        return evolve(self, first_kept=None, ceiling=None)
 
 
 class Window:
@@ -111,7 +113,8 @@ class Window:
             kept = self._thin(kept, room, low)
             units = sum(map(message_units, kept))
         self._sent = fixed + units
-        if (tokens := self._tokens()) and (estimate := round(self._sent * self._trial.ratio)) > tokens:
+        # Refuse only by the kinder estimate. In doubt the server decides, and its count corrects ours.
+        if (tokens := self._tokens()) and (estimate := round(self._sent * min(self._trial.ratio, 1))) > tokens:
             raise ContextOverflowError(
                 f"The newest message, the system prompt and the tools take about {estimate:,} tokens, and the model's "
                 f"window has {tokens:,}. Send a shorter message, offer fewer tools, or use a larger model."
@@ -162,11 +165,9 @@ class Window:
 
     def replied(self, input_tokens: int) -> None:
         """The last request went through, and the server counted this many tokens in it."""
-        if self._sent and input_tokens:
-            ratio = input_tokens / self._sent
-            # A very low count is a stub's or leaves out cached tokens, and a tiny request says little.
-            if ratio > self._trial.ratio or (ratio > 0.3 and self._sent > 200):
-                self._trial = evolve(self._trial, ratio=round(min(ratio, 10), 2))
+        # A tiny request is mostly the chat template, and a very low count is a stub's or leaves out cached tokens.
+        if self._sent and self._sent >= _TELLING_UNITS and (ratio := input_tokens / self._sent) > 0.3:
+            self._trial = evolve(self._trial, ratio=round(min(ratio, 10), 2))
         self.facts = self._trial
 
     def facts_to_keep(self) -> WindowFacts | None:

@@ -187,3 +187,9 @@ def test_sixty_exchanges_go_through_a_real_window_of_2048_tokens():
     overflows = sum(isinstance(event, RetryEvent) for event in events)
     print(f"{len(sizes)} turns, {len(results(agent)) - 3} calls, largest request {max(sizes)}, overflows {overflows}")
     assert overflows <= 1 and any(later < earlier for earlier, later in pairwise(sizes))
+
+
+def test_a_templates_overhead_on_a_short_message_does_not_refuse_a_long_one_that_fits():
+    agent = YiemAgent(lambda r: using("ok", 70 + len(str(r)) // 4, 1), model=LLMModel("m", context_window=8192))
+    for text in ("hi", "word " * 150, "word " * 5600):
+        assert ask_agent(agent, text).text == "ok"

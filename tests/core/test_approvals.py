@@ -8,6 +8,7 @@ from yiemagent import (
     ApprovalPendingError,
     BeforeToolCallResult,
     ConflictError,
+    LLMError,
     LLMUsage,
     YiemAgent,
     ask_agent,
@@ -139,3 +140,37 @@ def test_a_bare_agent_remembers_recent_request_ids():
     for number in range(1025):
         ask_agent(agent, "x", request_id=str(number))
     assert [ask_agent(agent, "x", request_id=key).replayed for key in ("1", "0")] == [True, False]
+
+
+@pytest.mark.parametrize("move_on", [lambda agent: ask_agent(agent, "hello?"), rewind_agent])
+def test_a_request_that_failed_part_way_is_not_sent_again_once_the_conversation_has_moved_on(move_on):
+    shop = Shop(BATCH[0], LLMError("down"), "hello", BATCH[0])
+    with pytest.raises(LLMError):
+        ask_agent(shop.agent, "look", request_id="r")
+    move_on(shop.agent)
+    with pytest.raises(ConflictError, match="moved on"):
+        ask_agent(shop.agent, "look", request_id="r")
+    assert shop.ran == ["look"]
+
+
+def test_a_repeat_after_a_rewind_has_the_answer_and_none_of_the_later_messages():
+    agent = YiemAgent(echo)
+    ask_agent(agent, "a", request_id="r")
+    rewind_agent(agent)
+    ask_agent(agent, "b")
+    again = ask_agent(agent, "a", request_id="r")
+    assert (again.text, again.messages) == ("re: a", ())
+
+
+def test_a_wrong_decision_starts_no_run_and_a_wait_behind_an_approval_names_it():
+    events, gate = [], Gate()
+    shop = Shop(lambda _, run: gate.wait(run) and BATCH[1], event_sink=events.append)
+    first, behind = prompt_agent(shop.agent, "go"), follow_up(shop.agent, "later")
+    gate.open()
+    take_response(first, WAIT)
+    events.clear()
+    with pytest.raises(ConflictError):
+        resume_agent(shop.agent, {"wrong": True})
+    assert (events, shop.agent.state.error_message) == ([], None)
+    with pytest.raises(TimeoutError, match="resume_agent"):
+        take_response(behind, 0)

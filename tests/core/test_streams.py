@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.support.agents import WAIT, add, assert_balanced, echo, results, until
+from tests.support.agents import WAIT, Gate, add, assert_balanced, echo, library_threads, results, until
 from yiemagent import (
     AbortedError,
     AgentBusyError,
@@ -135,3 +135,34 @@ def test_there_is_no_retry_once_text_has_reached_the_caller():
     assert ask_agent(agent(), "go").text == "again"
     with pytest.raises(LLMError, match="reset"):
         list(stream_agent(agent(), "go"))
+
+
+def test_a_tools_timeout_holds_while_the_consumer_dawdles():
+    late = tool(lambda run: run.progress(1) or run.signal.wait(WAIT), name="late", timeout=0.2)
+    stream = stream_agent(YiemAgent(ScriptedModel(tool_call("late"), "done"), tools=[late]), "go")
+    advance(stream, ToolExecUpdateEvent)
+    until(lambda: not library_threads())
+    assert advance(stream, ToolExecEndEvent).result.text.startswith("TimeoutError")
+    stream.close()
+
+
+def test_a_result_that_came_while_the_stream_was_suspended_outlasts_its_closing():
+    gate = Gate()
+    pay = tool(lambda run: run.progress(1) or gate.wait(run), name="pay", timeout=600)
+    agent = YiemAgent(ScriptedModel(tool_call("pay")), tools=[pay])
+    stream = stream_agent(agent, "go")
+    advance(stream, ToolExecUpdateEvent)
+    gate.open()
+    until(lambda: not library_threads())
+    stream.close()
+    assert results(agent)[0].text == "passed"
+
+
+def test_stop_does_not_wait_past_its_timeout_for_the_sink_of_a_suspended_stream():
+    gate = Gate(deaf=True)
+    agent = YiemAgent(echo, event_sink=lambda event, run: isinstance(event, RunEndEvent) and gate.wait(run))
+    next(stream := stream_agent(agent, "go"))
+    with ThreadPoolExecutor() as pool:
+        assert pool.submit(stop_agent, agent, timeout=0.05).exception(WAIT / 2) is None
+    gate.open()
+    stream.close()

@@ -275,3 +275,15 @@ def test_an_abort_in_a_parallel_batch_says_what_may_have_run():
     gate.open()
     assert results(agent)[0].text.startswith("Operation aborted: interrupted, may have run")
     assert_balanced(events)
+
+
+def test_a_guards_exception_text_which_no_hook_could_mask_stays_from_the_model():
+    def guard(_):
+        raise OSError("postgresql://app:s3cret@db")
+
+    tools = [add, tool(add, name="prepared", prepare_arguments=guard)]
+    got = run_calls([tool_call(name, a=1, b=1) for name in ("add", "prepared")], tools, before_tool_call=guard)
+    assert [each.text for each in got] == [
+        "Tool execution was blocked: before_tool_call raised OSError",
+        "Invalid arguments: OSError",
+    ]

@@ -7,7 +7,7 @@ from datetime import timedelta
 
 import pytest
 
-from tests.support.agents import WAIT, Gate, add, assert_acceptable, echo, results, texts, using
+from tests.support.agents import WAIT, Gate, add, assert_acceptable, echo, library_threads, results, texts, until, using
 from yiemagent import (
     AbortedError,
     AgentBusyError,
@@ -172,7 +172,7 @@ def test_a_failed_write_fails_the_run_starts_no_tool_unrecorded_and_is_made_good
             ask_agent(agent, "a")
         ask_agent(agent, "b")
     assert sessions.history("s") == agent.messages
-    assert results(agent)[0].text == "true" if failing > 1 else results(agent)[0].is_error
+    assert results(agent)[0].text == ("true" if failing > 1 else "Operation aborted: the tool did not run.")
     assert_acceptable(model.requests[-1])
 
 
@@ -288,3 +288,31 @@ def test_delete_needs_the_lease_and_expire_skips_held_and_fresh_conversations(st
         assert (sessions.expire(timedelta(hours=1)), sessions.expire(0)) == (0, 1)
     assert [len(sessions.history(name)) for name in "abc"] == [2, 0, 0]
     assert store.read("b") == store.read("c") == []
+
+
+@pytest.mark.parametrize("started", [False, True])
+@pytest.mark.parametrize("error", [AbortedError, TimeoutError])
+def test_a_stream_whose_consumer_stalls_lets_go_at_an_abort_or_its_deadline(store, started, error):
+    sessions = sessions_on(store)
+    with sessions.stream("s", "stalls", timeout=0.5 if error is TimeoutError else None) as stream:
+        if started:
+            next(stream)
+        if error is AbortedError:
+            sessions.abort("s")
+        say(sessions, "next")
+        with pytest.raises(error):
+            list(stream)
+    assert [each.text for each in sessions.history("s")] == ["next", "re: next"]
+
+
+def test_a_run_that_the_store_fails_signals_its_other_tools(store):
+    def append(*given):
+        if '"results"' in given[4]:
+            raise StoreError("the database went away")
+        return store.append(*given)
+
+    gate = Gate()
+    model = ScriptedModel([tool_call("wait"), tool_call("add", a=1, b=1)])
+    with pytest.raises(StoreError):
+        say(sessions_on(Proxy(store, append=append), model, tools=[gate.tool(), add], parallel_tool_execute=True), "go")
+    assert until(lambda: not library_threads())

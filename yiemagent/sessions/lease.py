@@ -9,7 +9,7 @@ from contextlib import suppress
 
 from ..agent import STOPPED, YiemAgent
 from ..conversation import Step
-from ..errors import AbortedError, AgentBusyError, AgentStoppedError
+from ..errors import AbortedError, AgentBusyError, AgentStoppedError, AgentTimeoutError
 from ..fork import halt_if_forked, this_process
 from ..run import AbortSignal, log
 from ..waiting import deadline_after, time_left
@@ -37,9 +37,15 @@ class Lease:
         self._unsaved: deque[Step] = deque()
         self._saved = 0
         self._writing = threading.Lock()
-        # A stream's one run counts as begun from the start; otherwise an abort is for the active run alone.
-        self.one_run = False
-        self._abort_seen = False
+        self._closing = threading.RLock()
+        # Set for a stream, whose one run counts as begun from the start. When that is over, the lease ends by itself.
+        self._stream: AbortSignal | None = None
+        self._deadline: float | None = None
+        self._running: AbortSignal | None = None
+
+    def serve_one_run(self, signal: AbortSignal, deadline: float | None) -> None:
+        """`signal` is set if an abort or the deadline comes before the run has started."""
+        self._deadline, self._stream = deadline, signal
 
     def acquire(self, timeout: float | None) -> None:
         deadline, pause = deadline_after(timeout), 0.01
@@ -89,7 +95,9 @@ class Lease:
                 self._saved += 1
 
     def watch(self, signal: AbortSignal) -> None:
-        if (self._store.take_abort(self._id, self.holder) or self._abort_seen) and self.one_run:
+        self._running = signal
+        asked = self._store.take_abort(self._id, self.holder)  # otherwise it was meant for an earlier run
+        if self._stream is not None and (asked or self._stream.aborted):
             signal.abort(AbortedError(_ABORTED))
 
     def _keep(self) -> None:
@@ -102,13 +110,24 @@ class Lease:
                         return self._lose()
                     renewed = now
                 if self._store.take_abort(self._id, self.holder):
-                    self._abort_seen = True
+                    if self._stream is not None:
+                        self._stream.abort(AbortedError(_ABORTED))
                     if self._agent is not None:
                         self._agent._dispatchers.get().abort(AbortedError(_ABORTED))
+                if self._stream_is_over():
+                    return self.close()
             except Exception as error:  # writes are checked against the holder, so going on is safe
                 if not complained:
                     log.warning("Could not renew the lease on a conversation: %s", error)
                 complained = True
+
+    def _stream_is_over(self) -> bool:
+        """Its consumer may have stalled, and never close it."""
+        if self._stream is None or self._agent is None or self._agent._dispatchers.get().active is not None:
+            return False
+        if self._running is None and time_left(self._deadline) == 0:
+            self._stream.abort(AgentTimeoutError("The stream timed out before it was read."))
+        return self._running is not None or self._stream.aborted
 
     def _lose(self) -> None:
         self._closed.set()
@@ -117,20 +136,23 @@ class Lease:
 
     def close(self) -> None:
         """Stop the agent, then let go. It raises nothing of the store's: the lease lapses anyway."""
-        if self._process != this_process() or self._keeper is None:
+        if self._process != this_process():
             return
-        keeper, self._keeper = self._keeper, None
-        try:
-            if self._agent is not None:
-                self._agent._dispatchers.get().stop(STOPPED, drain=False, timeout=5)
-                if self._unsaved and not self._closed.is_set():
-                    with suppress(StoreError, AgentStoppedError):
-                        self._flush()
-        finally:
-            self._closed.set()
+        with self._closing:
+            keeper, self._keeper = self._keeper, None
+            if keeper is None:
+                return
             try:
-                self._store.release(self._id, self.holder)
-            except StoreError as error:
-                log.warning("Could not release a conversation, so its lease will lapse: %s", error)
-            if keeper is not threading.current_thread():
-                keeper.join(1)
+                if self._agent is not None:
+                    self._agent._dispatchers.get().stop(STOPPED, drain=False, timeout=5)
+                    if self._unsaved and not self._closed.is_set():
+                        with suppress(StoreError, AgentStoppedError):
+                            self._flush()
+            finally:
+                self._closed.set()
+                try:
+                    self._store.release(self._id, self.holder)
+                except StoreError as error:
+                    log.warning("Could not release a conversation, so its lease will lapse: %s", error)
+        if keeper is not threading.current_thread():
+            keeper.join(1)

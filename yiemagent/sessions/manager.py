@@ -14,7 +14,7 @@ from ..history import to_user_message
 from ..messages import Message
 from ..orders import Order
 from ..results import PendingCall
-from ..run import check_timeout, log
+from ..run import AbortSignal, check_timeout, log, raise_if_aborted
 from ..waiting import deadline_after, time_left
 from .lease import Lease
 from .records import replay
@@ -101,7 +101,7 @@ class Sessions:
         message: Prompt,
         *,
         timeout: float | None = None,
-        wait: float | None = 30,
+        wait: float | None = 5,
         deps: Any = None,
         output_type: type | None = None,
         request_id: str | None = None,
@@ -118,13 +118,18 @@ class Sessions:
         deadline = deadline_after(bounds[0])
         lease = self._hold(id, min((bound for bound in bounds if bound is not None), default=None))
         try:
-            lease.one_run = True
+            lease.serve_one_run(unstarted := AbortSignal(), deadline)
             lease.attach(agent := self._factory(**kw))
             order.check_message(agent._conversation)
         except BaseException:
             lease.close()
             raise
-        return EventStream(stream_order(agent, order, time_left(deadline)), lease)
+
+        def events() -> Generator[Event, None, None]:
+            raise_if_aborted(unstarted)
+            yield from stream_order(agent, order, time_left(deadline))
+
+        return EventStream(events(), lease)
 
     def _read(self, session_id: str) -> Conversation:
         conversation = Conversation(session_id=session_id)

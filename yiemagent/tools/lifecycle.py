@@ -73,7 +73,8 @@ def prepare_call(call: AgentToolCall, site: CallSite, run: RunContext) -> Prepar
         return refusal(str(error))
     except Exception as error:
         log.warning("Could not prepare the arguments of tool %s", tool.name, exc_info=True)
-        return refusal(str(invalid([describe(error)])))
+        about_them = isinstance(error, ValueError | TypeError | LookupError)  # no hook could mask another's message
+        return refusal(str(invalid([describe(error) if about_them else type(error).__name__])))
     verdict = _ask_before_hook(call, args, site, run)
     if verdict.block:
         return blocked(verdict.reason)
@@ -134,7 +135,8 @@ def _ask_before_hook(
         verdict = site.before(BeforeToolCallContext(site.message, call, _copy(args), site.context), run=run)
     except Exception as error:
         log.exception("before_tool_call raised, so the call to %s is blocked", call.name)
-        return BeforeToolCallResult(True, describe(error))
+        # Not the exception's message: no later hook could mask it.
+        return BeforeToolCallResult(True, f"before_tool_call raised {type(error).__name__}")
     if verdict is None or isinstance(verdict, BeforeToolCallResult):
         return verdict or _ALLOWED
     log.error("before_tool_call returned %s; to allow a call, return None", type(verdict).__name__)
@@ -184,9 +186,15 @@ class Execution:
         self.run = run if timeout is None else evolve(run, signal=AbortSignal())
         self._scopes = scopes
         self._wake = wake
-        self._outcome: ExecutedOutcome | None = None
+        self._outcomes: list[ExecutedOutcome] = []  # the first counts: the tool's, or the timeout's
+        self._alarm: threading.Timer | None = None
 
-    def start(self, pool: Executor | None = None) -> None:
+    def start(self, pool: Executor | None = None, *, unattended: bool = False) -> None:
+        """`unattended`: nobody may `poll` at the deadline, as a stream's consumer can be slow."""
+        if unattended and (left := time_left(self.deadline)) is not None:
+            self._alarm = threading.Timer(left, self._time_out)
+            self._alarm.name, self._alarm.daemon = "yiemagent-timer", True
+            self._alarm.start()
         enter = contextvars.copy_context().run
         if pool is None or self.deadline is not None:
             threading.Thread(target=enter, args=(self._work,), name="yiemagent-tool", daemon=True).start()
@@ -202,17 +210,23 @@ class Execution:
         except BaseException as error:  # sys.exit() on this thread has nobody to stop
             log.warning("Tool %s raised", self.prepared.tool.name, exc_info=True)
             outcome = _failure(describe(error))
-        self._outcome = outcome
+        self._outcomes.append(outcome)
+        if self._alarm is not None:
+            self._alarm.cancel()
         self._wake()
 
     def poll(self) -> ExecutedOutcome | None:
         """The outcome, if there is one. Past the deadline, the tool is signalled and its result is not wanted."""
-        if self._outcome is not None or time_left(self.deadline) != 0:
-            return self._outcome
+        if not self._outcomes and time_left(self.deadline) == 0:
+            self._time_out()
+        return self._outcomes[0] if self._outcomes else None
+
+    def _time_out(self) -> None:
         tool = self.prepared.tool
         text = f"tool {tool.name} timed out after {tool.timeout:g} s. It may have run, or may still be running."
+        self._outcomes.append(_failure(f"TimeoutError: {text}"))
         self.run.signal.abort(AgentTimeoutError(text))
-        return _failure(f"TimeoutError: {text}")
+        self._wake()
 
 
 def finalize_call(

@@ -1,0 +1,71 @@
+"""The manual's code runs, and its links lead somewhere."""
+
+import logging
+import re
+
+import pytest
+
+from tests.support.agents import add, echo
+from tests.support.docs import ROOT, blocks, run_page
+from tests.support.llm_server import LLMServer, completion
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+SELF_CONTAINED = ["loop.md", "tools.md", "long-conversations.md", "julia.md"]
+
+
+def test_the_readmes_example_is_ten_lines_and_runs(capsys):
+    (code,) = blocks(ROOT / "README.md")
+    assert len(code.strip().splitlines()) == 10
+    with LLMServer(completion(calls=[("get_weather", {"city": "Bangkok"})]), "Sunny.") as server:
+        run_page("../README.md", replace={"http://127.0.0.1:8080/v1": server.url})["llm"].close()
+    assert server.requests[1].json["messages"][-1]["content"] == "Sunny, 33C"
+    assert capsys.readouterr().out == "Sunny.\n"
+
+
+@pytest.mark.parametrize("name", SELF_CONTAINED)
+def test_a_page_passes_its_own_assertions(name):
+    assert "YiemAgent" in run_page(name)
+
+
+def test_the_tests_on_the_testing_page_pass():
+    tests = [each for name, each in run_page("testing.md").items() if name.startswith("test_")]
+    assert [each() for each in tests] == [None] * 4
+
+
+def test_the_tracing_page_prints_what_it_shows(capsys):
+    run_page("tracing.md")
+    shown = re.search(r"```text\n(.*?)```", (ROOT / "docs" / "tracing.md").read_text(), re.DOTALL)[1].splitlines()
+    assert [line[13:] for line in capsys.readouterr().out.splitlines()[: len(shown)]] == [line[13:] for line in shown]
+
+
+def test_the_troubleshooting_page_turns_on_the_log(monkeypatch, caplog):
+    monkeypatch.setattr(logging.root, "handlers", [])
+    with caplog.at_level(logging.ERROR, "yiemagent"):
+        run_page("troubleshooting.md")
+        assert logging.getLogger("yiemagent").isEnabledFor(logging.INFO)
+
+
+def test_the_web_pages_app_answers(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    page = run_page("web.md", llm=echo, tools=[add])
+    page["app"].secret_key = "key"
+    client = page["app"].test_client()
+    with client.session_transaction() as session:
+        session["chat"] = "mine"
+    assert client.post("/ask", data={"text": "a", "token": "t"}).json["content"] == [{"type": "text", "text": "re: a"}]
+    assert '"text": "re: b"' in client.post("/stream", data={"text": "b"}).text
+
+
+def test_every_page_with_code_is_run_by_some_test():
+    sources = "".join(path.read_text() for path in (ROOT / "tests").rglob("test_*.py"))
+    assert [page.name for page in PAGES if blocks(page) and f'{page.name}"' not in sources] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_to_a_file_and_a_heading(page):
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]

@@ -1,0 +1,62 @@
+"""The public names and signatures. Lines may be added to public_api.txt, and a released one stays true for good.
+
+To see the current ones: python -m tests.test_public_api
+"""
+
+import importlib
+import inspect
+from pathlib import Path
+
+import attrs
+
+MODULES = ["", ".console", ".context", ".django", ".mcp", ".nats", ".otel", ".sessions", ".testing", ".web"]
+
+
+def signature(function):
+    """Without annotations, and with only those defaults that read the same everywhere."""
+    parameters = []
+    for each in inspect.signature(function).parameters.values():
+        plain = each.default is each.empty or isinstance(each.default, int | float | tuple | None)
+        short = isinstance(each.default, str) and len(each.default) < 40
+        if each.name != "self" and not each.name.startswith("_"):
+            parameters.append(each.replace(annotation=each.empty, default=each.default if plain or short else ...))
+    return str(inspect.Signature(parameters)).replace("Ellipsis", "...")
+
+
+def is_ours(cls):
+    return cls.__module__.startswith("yiemagent")
+
+
+def describe(name, value):
+    if inspect.isfunction(value):
+        yield f"{name}{signature(value)}"
+    elif not inspect.isclass(value):
+        yield name
+    else:
+        made_by_users = inspect.isfunction(value.__init__) and value.__name__ not in ("Ticket", "NatsService", "Store")
+        bases = [base.__name__ for base in value.__mro__[1:-1] if base in EXPORTED or base.__module__ == "builtins"]
+        yield f"{name}{signature(value.__init__) if made_by_users else ''}{' < ' if bases else ''}{', '.join(bases)}"
+        fields = attrs.fields_dict(value) if attrs.has(value) else {}
+        members = {key for cls in filter(is_ours, value.__mro__) for key in vars(cls)} - fields.keys()
+        for key in sorted(key for key in members if not key.startswith("_") or key in ("__call__", "__enter__")):
+            yield f"{name}.{key}{signature(member) if inspect.isroutine(member := getattr(value, key)) else ''}"
+
+
+def exports():
+    for module in map(importlib.import_module, (f"yiemagent{name}" for name in MODULES)):
+        yield from ((f"{module.__name__}.{name}", getattr(module, name)) for name in sorted(module.__all__))
+
+
+EXPORTED = [value for _, value in exports()]
+
+
+def surface():
+    return [line for name, value in exports() for line in describe(name, value)]
+
+
+def test_the_public_surface_is_the_pinned_one():
+    assert surface() == Path(__file__).with_name("public_api.txt").read_text().splitlines()
+
+
+if __name__ == "__main__":
+    print("\n".join(surface()))
