@@ -37,7 +37,9 @@ def describe(name, value):
         bases = [base.__name__ for base in value.__mro__[1:-1] if base in EXPORTED or base.__module__ == "builtins"]
         yield f"{name}{signature(value.__init__) if made_by_users else ''}{' < ' if bases else ''}{', '.join(bases)}"
         fields = attrs.fields_dict(value) if attrs.has(value) else {}
-        members = {key for cls in filter(is_ours, value.__mro__) for key in vars(cls)} - fields.keys()
+        listed_elsewhere = {cls for base in value.__mro__[1:] if base in EXPORTED for cls in base.__mro__}
+        own = filter(is_ours, set(value.__mro__) - listed_elsewhere)
+        members = {key for cls in own for key in vars(cls)} - fields.keys()
         for key in sorted(key for key in members if not key.startswith("_") or key in ("__call__", "__enter__")):
             yield f"{name}.{key}{signature(member) if inspect.isroutine(member := getattr(value, key)) else ''}"
 

@@ -234,3 +234,9 @@ def test_a_version_1_file_opens_whole(tmp_path):
             assert len(agent.messages) < len(sessions.history("long"))
             ask_agent(agent, "Still there?")
         assert "NOTES" in texts(model.requests[-1], "user")[0]
+
+
+@pytest.mark.parametrize("timeout", [None, 0, float("inf")])
+def test_a_stores_waits_are_always_bounded(timeout):
+    with pytest.raises(ValueError, match="timeout"):
+        SQLiteStore("never.db", timeout=timeout)

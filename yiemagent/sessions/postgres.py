@@ -7,8 +7,7 @@ from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from ..fork import PerProcess
-from ..run import check_timeout
-from .sql import READ_VERSION, TABLES, TOUCH, Rows, SQLStore, check_version
+from .sql import READ_VERSION, TABLES, TOUCH, Rows, SQLStore, check_version, checked_timeout
 from .store import StoreError
 
 if TYPE_CHECKING:
@@ -50,7 +49,7 @@ class PostgresStore(SQLStore):
             self._options: dict[str, Any] = psycopg.conninfo.conninfo_to_dict(dsn)
         except psycopg.Error:  # its message quotes the string, password and all
             raise ValueError("dsn is not a connection string such as postgresql://user:password@host/name") from None
-        self._timeout = check_timeout(timeout) or 0
+        self._timeout = checked_timeout(timeout)
         self._links = PerProcess(_Link)
 
     def __repr__(self) -> str:

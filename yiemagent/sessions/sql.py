@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar, Self
 
+from ..run import check_timeout
 from .store import StoreError
 
 LAYOUT_VERSION = 1
@@ -31,6 +32,12 @@ _MINE = "id = :id AND holder = :holder"
 TOUCH = f"UPDATE yiemagent_sessions SET held_until = $now + :lease, updated = $now, pending = :pending WHERE {_MINE}"
 
 Rows = list[tuple[Any, ...]]
+
+
+def checked_timeout(timeout: float) -> float:
+    if not check_timeout(timeout) or timeout > 86_400:
+        raise ValueError(f"a store's timeout is more than 0 seconds and at most a day, not {timeout!r}")
+    return timeout
 
 
 def check_version(version: object, where: str) -> None:

@@ -8,8 +8,7 @@ from typing import Any
 from weakref import WeakSet
 
 from ..fork import PerProcess
-from ..run import check_timeout
-from .sql import READ_VERSION, TABLES, TOUCH, Rows, SQLStore, check_version
+from .sql import READ_VERSION, TABLES, TOUCH, Rows, SQLStore, check_version, checked_timeout
 from .store import StoreError
 
 _NOW = "((julianday('now') - 2440587.5) * 86400.0)"
@@ -65,7 +64,7 @@ class SQLiteStore(SQLStore):
     def __init__(self, path: str | os.PathLike[str], *, timeout: float = 10) -> None:
         path = os.fspath(path)
         self._path = path if path == ":memory:" else os.path.abspath(path)  # a later chdir must not move it
-        self._timeout = check_timeout(timeout) or 0
+        self._timeout = checked_timeout(timeout)
         self._links = PerProcess(_Link)
 
     def __repr__(self) -> str:
