@@ -8,7 +8,7 @@ import subprocess
 
 import pytest
 
-from tests.nats.helpers import eventually
+from tests.nats.helpers import SOON, eventually, in_background
 from tests.support.nats import NatsServer
 from yiemagent.nats import NatsConnection, NatsError
 
@@ -106,6 +106,21 @@ def test_the_usual_narrow_permissions_are_enough_and_each_call_runs_once(connect
         assert [connection.request("Echo", text) for text in "abc"] == [b"a", b"b", b"c"]
         service.close(timeout=0)
     assert ran == [b"a", b"b", b"c"]
+
+
+def test_a_call_is_not_sent_again_when_permissions_narrow_while_it_runs(connect, tmp_path, gate, caplog):
+    caplog.set_level(logging.DEBUG, "yiemagent")
+    with configured(tmp_path, USERS.replace('publish: "Echo"', 'publish: ">"')) as broker:
+        service = connect(broker.url, user="admin", password="p").serve("Echo", gate.hold)
+        call = in_background(connect(broker.url, user="caller", password="p").request, "Echo", "once")
+        gate.next()
+        (tmp_path / "nats.conf").write_text(USERS)
+        broker.reload()
+        eventually(lambda: "permissions violation" in caplog.text)
+        gate.open()
+        assert call.result(SOON) == b"once"
+        service.close()
+    assert gate.entered.empty()
 
 
 def test_what_is_not_permitted_fails_at_once(connect, tmp_path):

@@ -73,8 +73,8 @@ def test_a_models_failures_are_sorted(connect, reply, complaint, attempts):
 
 
 def test_an_absent_or_slow_model_is_a_retryable_error(connect, gate):
-    agent = YiemAgent(NatsLLM(connect(), "llm", model="m", timeout=0.3), retry=Retry(attempts=1))
-    for complaint in ("No responders", "timed out"):
+    for complaint, timeout in (("No responders", None), ("timed out", 0.2)):
+        agent = YiemAgent(NatsLLM(connect(), "llm", model="m", timeout=timeout), retry=Retry(attempts=1))
         with pytest.raises(LLMError, match=complaint) as caught:
             ask_agent(agent, "hi")
         assert caught.value.retryable

@@ -141,6 +141,13 @@ def test_a_full_pool_refuses_at_once_and_then_recovers(connect, client, gate):
     assert client.call_tool("add", {"a": 1, "b": 2}).text == "3"
 
 
+def test_a_full_server_still_lists_its_tools(connect, client, gate):
+    serve_tools(connect(), "tools", [holding(gate), add], max_workers=1, page_size=1)
+    in_background(client.call_tool, "hold")
+    gate.next()
+    assert [each.name for each in client.list_tools()] == ["hold", "add"]
+
+
 def test_a_pool_has_room_again_by_the_time_that_its_caller_has_the_reply(connect, client):
     serve_tools(connect(), "tools", [add], max_workers=1)
     assert [client.call_tool("add", {"a": n, "b": 0}).text for n in range(300)] == list(map(str, range(300)))

@@ -71,6 +71,10 @@ class NatsServer:
         self.stop()
         self.start()
 
+    def reload(self):
+        """Have it read its configuration file again. Its log says when it has."""
+        self._process.send_signal(signal.SIGHUP)
+
     def pause(self):
         """Freeze it with its sockets open, as a broken network would."""
         self._process.send_signal(signal.SIGSTOP)

@@ -6,7 +6,6 @@ import queue
 import re
 import secrets
 import threading
-import time
 from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from contextlib import suppress
@@ -21,9 +20,10 @@ from nats.errors import Error as NatsPyError
 from ..errors import AgentTimeoutError, describe
 from ..limits import backoff
 from ..run import log, on_abort, raise_if_aborted
+from ..waiting import time_left
 from .dial import Address, Dialer, hang_up
 from .errors import NatsError, RefusedError, TooLargeError
-from .loop import FAREWELL, LoopThread, Wait, finite, join_loop, leave_loop
+from .loop import FAREWELL, LoopThread, Wait, join_loop, leave_loop
 
 T = TypeVar("T")
 Mail: TypeAlias = Msg | NatsError
@@ -111,7 +111,7 @@ class Link:
                 while True:
                     raise_if_aborted(wait.signal)
                     try:
-                        kind, value = wait.mail.get(timeout=finite(max(wait.deadline - time.monotonic(), 0)))
+                        kind, value = wait.mail.get(timeout=time_left(wait.deadline))
                     except queue.Empty:
                         raise AgentTimeoutError(late) from None
                     if kind == "result":

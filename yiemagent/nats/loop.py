@@ -8,15 +8,15 @@ import selectors
 import socket
 import sys
 import threading
-import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from contextvars import Context
 from typing import Any, Protocol
 
-from ..fork import PerProcess, this_process
+from ..fork import PerProcess, halt_if_forked, this_process
 from ..run import AbortSignal, log
+from ..waiting import deadline_after, time_left
 
 FAREWELL = 1.0  # seconds that a closing connection gives the broker to take its last messages
 
@@ -26,23 +26,20 @@ class Wait:
 
     def __init__(self, timeout: float | None, signal: AbortSignal | None = None) -> None:
         self.timeout = timeout
-        self.deadline = math.inf if timeout is None else time.monotonic() + timeout
+        self.deadline = deadline_after(timeout)
         self.signal = signal or AbortSignal()
         self.mail: queue.SimpleQueue[tuple[str, Any]] = queue.SimpleQueue()
         self.over = False
         self.task: asyncio.Task[None] | None = None
 
     def remaining(self) -> float:
-        return 0 if self.over or self.signal.aborted else max(self.deadline - time.monotonic(), 0)
+        left = 0 if self.over or self.signal.aborted else time_left(self.deadline)
+        return math.inf if left is None else left
 
     def end_if_over(self) -> None:
         """Ends the work in silence: the waiting thread reports its own timeout or abort."""
         if not self.remaining():
             raise asyncio.CancelledError
-
-
-def finite(seconds: float) -> float | None:
-    return None if seconds >= threading.TIMEOUT_MAX / 2 else seconds
 
 
 class _Loop(asyncio.SelectorEventLoop):
@@ -79,8 +76,7 @@ class LoopThread:
 
     def _select_in_own_process(self, timeout: float | None = None) -> Any:
         ready = self._select(timeout)
-        if this_process() != self._process:
-            threading.Event().wait()  # under gevent a "thread" survives a fork; this one must do no more
+        halt_if_forked(self._process)
         return ready
 
     def _report(self, loop: object, context: dict[str, Any]) -> None:

@@ -119,6 +119,8 @@ class _Request:
         if seconds <= min(_LAST_CALL, (self._wait.timeout or 0) / 4):
             await self._link.send_if_possible(server, CANCEL)
             return
+        if not self._servers:
+            self._box.watched.clear()  # the request got through, so a refusal of its subject is about another
         self._servers.append(server)
         self._box.watch("publish", server)
         await self._link.send_if_possible(server, b"%f" % seconds)
@@ -129,6 +131,7 @@ class _Request:
         """If the server has died, the broker answers with "no responders", long before our deadline."""
 
         def ping() -> None:
+            self._box.watched.clear()  # a refusal may now be of a ping, and no longer proves that our "yes" was lost
             self._link.spawn(self._link.send_if_possible, self._servers[0], PING, self._box.subject + SIDE)
             self._ping_later()
 

@@ -21,6 +21,7 @@ from .request import CALLER_HEADER, ERROR_CODE_HEADER, ERROR_HEADER, PING, TIMEO
 from .workers import HandlerFailed, Workers, in_handler
 
 _PATIENCE = 10.0  # seconds for which a silent caller may keep a worker waiting
+BUSY = "The server is busy, so this request did not run. Try again, or give it more workers."
 _CLOSED = "The server was closed."
 _LATE = "The caller's time ran out."
 
@@ -228,9 +229,7 @@ class Service:
 
     async def _turn_away(self, call: Call) -> None:
         with call:
-            await self._refuse(
-                call, 503, f"The server is busy with {self._capacity} requests, so this one did not run."
-            )
+            await self._refuse(call, 503, BUSY)
 
     async def _attend(self, call: Call) -> None:
         with call:

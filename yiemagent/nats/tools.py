@@ -11,11 +11,11 @@ from ..mcp import protocol
 from ..mcp.client import BuiltInTransport
 from ..mcp.protocol import Json, call_error
 from ..mcp.server import PAGE_SIZE, ToolServer, as_request, id_of, report_progress
-from ..run import RunContext, check_timeout, log, raise_if_aborted
+from ..run import AbortSignal, RunContext, check_timeout, log, raise_if_aborted
 from ..tools.definition import ToolsLike
 from .codec import Bodies, Codec
 from .connection import MAX_WORKERS, QUEUE_GROUP, NatsConnection, check_connection, check_subject
-from .service import Call, NatsService
+from .service import BUSY, Call, NatsService
 
 _PAGE_OVERHEAD = 256  # bytes around the tools in a listing
 
@@ -80,7 +80,7 @@ def serve_tools(
 ) -> NatsService:
     """Serve tools over MCP until the returned server is closed. Servers with the same `queue` share the calls.
 
-    A request that finds `max_workers` running and `max_queued` waiting is refused at once. What `thread_scope()`
+    A tool call that finds `max_workers` running and `max_queued` waiting is refused at once. What `thread_scope()`
     returns is entered around each tool, on the tool's thread. `event_sink` gets each call's events on the threads that
     work on it, one at a time; if it raises, that is logged.
     """
@@ -95,15 +95,21 @@ def serve_tools(
             message = bodies.decode(call.data)
         except ValueError as error:
             return bodies.encode(protocol.failure(None, protocol.PARSE_ERROR, f"Parse error: {error}"))
-        # Half, to leave room for a codec's envelope and its base64.
-        reply = server.answer(message, call.signal, lambda note: call.note(bodies.encode(note)), link.max_payload / 2)
+        reply = reply_to(message, call.signal, call.note)
         return None if reply is None else bodies.encode(reply)
 
+    def reply_to(message: object, signal: AbortSignal, note: Callable[[bytes], None]) -> Json | None:
+        # Half, to leave room for a codec's envelope and its base64.
+        return server.answer(message, signal, lambda progress: note(bodies.encode(progress)), link.max_payload / 2)
+
     def refusal(data: bytes, reason: str) -> bytes:
-        id = None
+        message = reply = None
         with suppress(ValueError):
-            id = id_of(bodies.decode(data))
-        return bodies.encode(protocol.failure(id, protocol.INTERNAL_ERROR, reason))
+            message = bodies.decode(data)
+        # Only a tool needs a worker. An agent that was refused the list would answer its user without any tools.
+        if reason == BUSY and protocol.object_at(message).get("method") not in ("tools/call", None):
+            reply = reply_to(message, AbortSignal(), lambda _: None)
+        return bodies.encode(reply or protocol.failure(id_of(message), protocol.INTERNAL_ERROR, reason))
 
     group = check_subject(queue, "queue group")  # with none, each server would run each call
     service = connection._service(subject, answer, refusal, group, max_workers, max_queued)
