@@ -1,5 +1,7 @@
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 
@@ -19,7 +21,7 @@ from yiemagent import (
 from yiemagent.mcp import MCPClient, StdioTransport
 from yiemagent.testing import ScriptedModel, tool_call
 
-from .support import Server, call, definition, eventually, peer_command, stdio
+from .support import Server, call, definition, peer_command, stdio
 
 
 class Chat:
@@ -98,7 +100,7 @@ def test_a_server_that_is_down_at_first_costs_an_event_and_is_found_later():
     assert len(chat.errors) == 1
 
 
-def test_a_server_that_fails_slowly_is_left_alone_by_later_agents_and_then_tried_again():
+def test_a_server_that_fails_slowly_is_left_alone_by_later_agents_and_then_tried_again(monkeypatch):
     server = Server("a")
     server.down = time_out
     client = MCPClient(server)
@@ -108,7 +110,9 @@ def test_a_server_that_fails_slowly_is_left_alone_by_later_agents_and_then_tried
         assert chat.errors == ["MCP call error: timed out"]
     assert len(server.requests) == 1
     server.down = None
-    assert eventually(lambda: "a" in chat.agent.tools, 60)
+    assert "a" not in chat.agent.tools
+    monkeypatch.setattr("yiemagent.mcp.catalog.time", SimpleNamespace(monotonic=lambda: time.monotonic() + 300))
+    assert "a" in chat.agent.tools
 
 
 def test_a_hang_that_outlasts_one_runs_deadline_does_not_fail_the_next():
@@ -222,6 +226,7 @@ def test_a_malformed_tool_is_reported_once():
         (lambda: {"error": {"code": -32603, "message": "No such wine"}}, "MCP error: No such wine"),
         (refuse, "MCP call error: refused"),
         (lambda: {"result": {"content": [{"type": "text", "text": "Sold out"}], "isError": True}}, "Sold out"),
+        (lambda: {"result": {"content": [], "isError": True}}, "The tool failed, and its server gave no reason."),
     ],
 )
 def test_the_model_reads_each_mcp_error_text(outcome, text):

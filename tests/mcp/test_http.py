@@ -338,6 +338,36 @@ def test_a_server_that_hangs_for_everyone_does_not_cost_each_new_user_its_timeou
     assert len(peer.got("server/discover")) == 2
 
 
+@pytest.mark.parametrize("status", [401, 403, 429])
+def test_users_who_are_refused_slowly_cost_no_other_user_their_tools(status, monkeypatch):
+    monkeypatch.setattr("yiemagent.mcp.catalog._SLOW", 0)
+    monkeypatch.setattr("yiemagent.mcp.catalog._FIRST_PAUSE_FACTOR", 10**6)
+    model = ScriptedModel(*["Done."] * 3)
+    with connected(headers=bearer) as (peer, client):
+        peer.hook = lambda handler: "eve" in handler.headers["Authorization"] and not handler.reply(status)
+        for user in ("eve1", "eve2", "ann"):
+            ask_agent(YiemAgent(model, mcp_server=client), "Hi.", deps=user)
+    assert model.requests[-1]["tools"][0]["function"]["name"] == "for_ann"
+
+
+def test_a_cookie_set_for_one_user_is_not_sent_for_another():
+    with connected(headers=bearer) as (peer, client):
+        on(peer, "tools/list", lambda handler: handler.reply(200, {"result": {"tools": []}}, set_cookie="user=ann"))
+        names(client, "ann"), names(client, "bob")
+    assert not any(each.headers["Cookie"] for each in peer.requests)
+
+
+@both_eras
+def test_a_stream_that_stays_open_after_its_response_does_not_hold_the_call(era):
+    def answer(handler):
+        handler({"id": handler.message["id"], "result": text("hi")})
+        peer.wait_for_hangup(handler)
+
+    with connected(era, timeout=None) as (peer, client):
+        on(peer, "tools/call", answer)
+        assert echo(client) == "hi"
+
+
 @pytest.mark.parametrize("use", [lambda client: client.call_tool("whoami").text, lambda client: names(client)[0]])
 def test_after_a_401_the_headers_are_asked_for_once_more(use):
     tokens = iter(["stale", "fresh"])

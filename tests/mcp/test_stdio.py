@@ -10,10 +10,16 @@ import pytest
 
 from yiemagent import AbortedError, MCPError, RunContext
 from yiemagent.mcp import MCPClient, StdioTransport
+from yiemagent.mcp.connection import Connection
 
-from .support import PEER, call, eventually, is_gone, run_script, stdio
+from .support import PEER, call, eventually, is_gone, peer_command, run_script, stdio
 
 both_eras = pytest.mark.parametrize("era", ["modern", "legacy"])
+
+
+@pytest.fixture
+def short_grace(monkeypatch):
+    monkeypatch.setattr("yiemagent.mcp.process.GRACE", 0.5)
 
 
 def pid_of(client):
@@ -46,9 +52,17 @@ def test_a_legacy_server_gets_the_handshake_and_no_modern_meta():
     assert list(seen[-1]["params"]["_meta"]) == ["progressToken"]
 
 
-@both_eras
-def test_a_server_that_ignores_the_probe_is_still_understood(era):
-    with stdio(era, "ignores-probe", timeout=3) as client:
+def test_a_function_around_the_transport_does_not_change_what_the_server_gets():
+    with StdioTransport(peer_command("legacy")) as transport:
+        client = MCPClient(lambda method, params: transport(method, params))
+        seen = json.loads(client.call_tool("seen", run=RunContext(session_id="s1")).text)
+    assert seen[-1]["params"] == {"name": "seen", "arguments": {}, "_meta": {"progressToken": seen[-1]["id"]}}
+
+
+@pytest.mark.parametrize(("era", "wait", "timeout"), [("modern", 0.1, 60), ("legacy", 0.1, None), ("legacy", 10, 3)])
+def test_a_server_that_ignores_the_probe_is_still_understood(era, wait, timeout, monkeypatch):
+    monkeypatch.setattr("yiemagent.mcp.connection._PROBE_WAIT", wait)
+    with stdio(era, "ignores-probe", timeout=timeout) as client:
         assert client.call_tool("echo", {"value": "hi"}).text == "hi"
 
 
@@ -124,9 +138,10 @@ def test_a_call_times_out_with_or_without_progress_and_a_healthy_server_is_kept(
 
 
 @both_eras
-def test_a_server_that_stays_stuck_is_replaced_for_the_next_call(era):
+def test_a_server_that_stays_stuck_is_replaced_for_the_next_call(era, monkeypatch):
+    monkeypatch.setattr("yiemagent.mcp.connection._CHECK_WAIT", 0.1)
     run = RunContext()
-    with stdio(era, "serial", timeout=3) as client:
+    with stdio(era, "serial") as client:
         stuck = pid_of(client)
         with pytest.raises(AbortedError):
             client.call_tool("hang", run=run, on_progress=lambda _: run.signal.abort())
@@ -143,6 +158,18 @@ def test_a_server_that_reads_nothing_blocks_no_caller_and_gets_no_abandoned_call
         os.kill(pid, signal.SIGCONT)
         names = [each["params"]["name"] for each in call(client, "seen", method="tools/call")]
     assert names.count("echo") <= 1
+
+
+def test_a_call_that_is_aborted_while_it_waits_its_turn_is_never_sent(monkeypatch):
+    run, check = RunContext(), Connection._check_alive
+    monkeypatch.setattr(Connection, "_check_alive", lambda *given: (check(*given), run.signal.abort()))
+    with stdio() as client:
+        first = RunContext()
+        with pytest.raises(AbortedError):
+            client.call_tool("hang", run=first, on_progress=lambda _: first.signal.abort())
+        with pytest.raises(AbortedError):
+            client.call_tool("echo", run=run)
+        assert [each["params"]["name"] for each in call(client, "seen", method="tools/call")] == ["hang", "seen"]
 
 
 def test_a_server_that_never_speaks_times_out_and_is_ended():
@@ -164,7 +191,7 @@ def test_a_flood_on_stderr_blocks_nothing():
 
 
 @pytest.mark.parametrize("grandchild", [False, True])
-def test_death_in_mid_call_is_reported_and_the_call_is_not_resent(tmp_path, grandchild):
+def test_death_in_mid_call_is_reported_and_the_call_is_not_resent(tmp_path, grandchild, short_grace):
     mark = tmp_path / "mark"
     with stdio("modern", "serial") as client:
         if grandchild:
@@ -191,10 +218,16 @@ def test_a_server_that_died_while_idle_is_started_again():
 def test_secrets_stay_out_of_errors_logs_and_reprs(tmp_path, caplog):
     caplog.set_level("DEBUG", "yiemagent")
     command = [sys.executable, PEER, "modern", "--token", "hunter1", "--api-key=hunter2", "pg://me:hunter3@db/x"]
+    command += ["--header", "Authorization: Bearer hunter5", "https://x.example/mcp?v=1&token=hunter6"]
     with StdioTransport(command, env={"API_KEY": "hunter4"}) as transport, pytest.raises(MCPError) as caught:
         MCPClient(transport).call_tool("die", {"mark": str(tmp_path / "mark")})
     assert "out of luck with [redacted]" in caplog.text
     assert "hunter" not in f"{caught.value} {transport!r} {caplog.text}"
+
+
+def test_a_secret_that_the_server_quotes_in_an_error_is_hidden():
+    with stdio(env={"API_KEY": "hunter1"}) as client, pytest.raises(MCPError, match=r"Unknown tool: \[redacted\]$"):
+        client.call_tool("hunter1")
 
 
 @pytest.mark.parametrize("layout", ["id-first", "id-last"])
@@ -271,7 +304,7 @@ def test_close_fails_calls_in_flight_and_later_ones():
             client.list_tools()
 
 
-def test_close_ends_a_stubborn_server_and_its_child():
+def test_close_ends_a_stubborn_server_and_its_child(short_grace):
     with stdio("modern", "serial", "stubborn") as client:
         server, grandchild = call(client, "spawn")
     assert not psutil.pid_exists(server)
@@ -289,6 +322,8 @@ def test_a_transport_that_is_dropped_takes_its_server_along():
 )
 def test_process_exit_leaves_no_child_or_grandchild(start):
     pids = run_script(f"""
+        import yiemagent.mcp.process
+        yiemagent.mcp.process.GRACE = 0.5
         client = stdio("modern", "serial")
         def work():
             print(call(client, "spawn"), flush=True)

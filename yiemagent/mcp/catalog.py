@@ -11,7 +11,7 @@ from ..errors import AgentTimeoutError, MCPError
 from ..run import RunContext
 from ..tools.definition import AgentTool
 from ..waiting import wait_until
-from .protocol import call_error
+from .protocol import INTERNAL_ERROR, call_error, status_of
 
 MAX_CALLERS = 256
 DEFAULT_LIFETIME = 300.0  # of a list whose server states none
@@ -170,7 +170,9 @@ class Catalog:
             if lost < _SLOW:
                 entry.pause, self._outage = _Pause(), _Pause()
                 return
-            if not entry.pause.failures:
+            if 400 <= status_of(error) < 500 or error.code not in (None, INTERNAL_ERROR):
+                self._outage = _Pause()  # it refused this caller, and may well serve the others
+            elif not entry.pause.failures:
                 self._outage.extend(lost)
                 self._outage_cost = lost
             entry.pause.extend(lost)

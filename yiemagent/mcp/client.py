@@ -29,10 +29,6 @@ _MAX_INPUT_ROUNDS = 10
 _MAYBE_MAPPED = re.compile(r"_[0-9a-f]{6}$")  # as `wire_name` ends a name
 
 
-class UnauthorizedError(MCPError):
-    """The server refused the caller's token, and read nothing else."""
-
-
 class BuiltInTransport:
     """The base of the library's transports. Agents that are given the same one share its list of tools."""
 
@@ -179,7 +175,7 @@ class MCPClient:
             if caller == refused:
                 break
             listing, error = self._catalog.get().get(caller, version, partial(self._fetch, send), run, **how)
-            if not (error and isinstance(error.__cause__, UnauthorizedError)):
+            if not error or protocol.status_of(error) != 401:
                 break
             refused = caller  # if the token has been renewed since, the list is kept under the new one
         return listing, error

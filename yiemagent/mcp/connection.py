@@ -117,6 +117,8 @@ class Connection:
         reply = self._exchange(method, params, run, deadline)
         if reply is None:
             raise self._error(f"timed out: no answer to {method} in {self._timeout:g} s")
+        if isinstance(said := object_at(reply, "error").get("message"), str):
+            reply["error"]["message"] = self._launch.hide_secrets(said[:100_000])
         return self.agreement.reply(method, reply)
 
     def _error(self, what_happened: str) -> MCPError:
@@ -158,7 +160,7 @@ class Connection:
         with self._changed:
             self._open_error = error
             self._changed.notify_all()
-        self._process.stop(0)
+        self._process.stop(patient=False)
 
     def _share(self, seconds: float, parts: int) -> float:
         """That many seconds, or less if they would use up a short timeout."""
@@ -183,12 +185,15 @@ class Connection:
 
     def _stop_if_unused(self) -> None:
         if self._retired and not self._calls:
-            self._process.stop(0)
+            self._process.stop(patient=False)
 
     def _exchange(
         self, method: str, params: Json, run: RunContext, deadline: float | None, *, counts: bool = True
     ) -> Json | None:
         """The reply, or None at the deadline."""
+        raise_if_aborted(run.signal)
+        if time_left(deadline) == 0:  # the server would start on what nobody waits for
+            return None
         id, call, agreement = next(self._ids), _Call(), self.agreement
         line = protocol.encode(
             protocol.request(id, method, agreement.params(method, params, id) if agreement else params)

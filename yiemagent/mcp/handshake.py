@@ -26,10 +26,14 @@ class Agreement:
         return self.version == MODERN_VERSION
 
     def params(self, method: str, params: Json, id: int) -> Json:
-        meta = protocol.modern_meta() if self.modern else {}
+        ours, meta = protocol.modern_meta(), object_at(params, "_meta")
+        # A client that reaches us through a user's function takes us for a plain transport, and adds these.
+        added = ("_meta", "sessionId") if protocol.VERSION_KEY in meta else ("_meta",)
+        params = {key: value for key, value in params.items() if key not in added}
+        meta = meta | ours if self.modern else {key: value for key, value in meta.items() if key not in ours}
         if method == "tools/call":
             meta["progressToken"] = id
-        return protocol.with_meta(params, meta) if meta else params
+        return params | {"_meta": meta} if meta else params
 
     def reply(self, method: str, reply: Json) -> Json:
         # "" is a cursor in the modern era, and the end of the list for older servers.

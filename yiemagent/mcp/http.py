@@ -11,17 +11,17 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from ..errors import MCPError, describe
+from ..errors import describe
 from ..fork import PerProcess
 from ..http import HttpError, HttpTimeoutError, check_headers
 from ..run import AbortSignal, RunContext, check_timeout, on_abort, raise_if_aborted, with_run
 from ..waiting import deadline_after
 from .catalog import MAX_CALLERS
-from .client import BuiltInTransport, Transport, UnauthorizedError
+from .client import BuiltInTransport, Transport
 from .handshake import Era, check_era
-from .http_link import Address, Bounds, Link, StatusError
+from .http_link import Address, Bounds, Link
 from .http_session import COURTESY, Session, Shared
-from .protocol import Json, call_error
+from .protocol import Json, StatusError, call_error
 
 _SECRET_HEADER = re.compile("auth|key|token|secret|cookie")
 
@@ -101,8 +101,8 @@ class HttpTransport(BuiltInTransport):
         headers = self._headers_for(run)
         try:
             return self._request_as(headers, method, params, run)
-        except UnauthorizedError:
-            if (renewed := self._headers_for(run)) == headers:
+        except StatusError as error:
+            if error.status != 401 or (renewed := self._headers_for(run)) == headers:
                 raise
         return self._request_as(renewed, method, params, run)
 
@@ -137,16 +137,12 @@ class HttpTransport(BuiltInTransport):
             raise_if_aborted(run.signal)
             if closing.aborted:
                 raise call_error(f"the transport to {self._address.name} was closed; make a new one") from None
-            if not isinstance(error, HttpError | StatusError | TimeoutError):
-                raise
-            raise self._explain(error, method) from None
-
-    def _explain(self, error: Exception, method: str) -> MCPError:
-        if isinstance(error, StatusError) and error.status == 401:
-            return UnauthorizedError(*error.args)
-        if isinstance(error, HttpTimeoutError | TimeoutError):
-            return call_error(f"{self._address.name} timed out: no answer to {method} in {self.timeout:g} s")
-        return call_error(str(error))
+            if isinstance(error, HttpTimeoutError | TimeoutError):
+                late = f"{self._address.name} timed out: no answer to {method} in {self.timeout:g} s"
+                raise call_error(late) from None
+            if isinstance(error, HttpError):
+                raise call_error(str(error)) from None
+            raise
 
 
 def _abandon(sessions: PerProcess[_Sessions]) -> None:

@@ -5,14 +5,13 @@ from urllib.parse import urlsplit
 
 from attrs import frozen
 
-from ..errors import MCPError
 from ..http import Endpoint, HttpError, HttpTimeoutError, Reply, check_headers, public_url
 from ..run import AbortSignal, raise_if_aborted
 from ..waiting import time_left
 from ..wire.failures import readable, redact
 from ..wire.sse import EventTooLargeError, SSEParser
 from . import handshake, protocol
-from .protocol import Json, call_error, object_at
+from .protocol import Json, StatusError, call_error, object_at
 
 _RESUME_DELAY = 1.0  # where the server names none
 _LEAST_RESUME_DELAY = 0.05
@@ -24,13 +23,6 @@ _ADVICE = {
     429: "Try again later.",
 }
 _ADVICE[405] = _ADVICE[404]
-
-
-class StatusError(MCPError):
-    """An HTTP reply that holds no result. `reply` is its JSON-RPC error, if it has one."""
-
-    status: int = 0
-    reply: Json | None = None
 
 
 class Address:

@@ -12,15 +12,15 @@ from ..errors import AgentError, MCPError
 from ..fork import halt_if_forked, this_process
 from ..http import HttpError, check_headers
 from ..run import AbortSignal, RunContext, log, on_abort
-from ..waiting import deadline_after, sooner, wait_until
+from ..waiting import deadline_after, sooner, time_left, wait_until
 from ..wire.sse import EventTooLargeError, SSEParser
 from . import handshake, protocol
 from .catalog import DEFAULT_LIFETIME
 from .client import read_pages
 from .handshake import LISTEN, PROBE, Agreement, Era
 from .http_headers import Marks, marks_in, modern_headers
-from .http_link import Bounds, Link, StatusError, is_stream, streamed
-from .protocol import Json, cut, object_at
+from .http_link import Bounds, Link, is_stream, streamed
+from .protocol import Json, StatusError, cut, object_at
 
 COURTESY = 2.0  # seconds for a message that no caller waits for
 _MAX_LISTENERS = 8  # each holds a thread and a socket; the other callers' lists are renewed when they expire
@@ -56,7 +56,7 @@ class Shared:
 
     def join(self, deadline: float) -> None:
         for thread in self._threads:
-            thread.join(max(deadline - time.monotonic(), 0))
+            thread.join(time_left(deadline))
 
 
 @frozen(eq=False)
@@ -258,7 +258,7 @@ class Session:
         ready = threading.Event()
         self._shared.in_background(lambda: self._hear_changes(current, ready))
         with on_abort(bounds.signal, ready.set):
-            ready.wait(max(sooner(bounds.deadline, 2 * _LISTEN_WAIT) - time.monotonic(), 0) / 2)
+            ready.wait((time_left(sooner(bounds.deadline, 2 * _LISTEN_WAIT)) or 0) / 2)
 
     def _hear_changes(self, current: _Open, ready: threading.Event) -> None:
         """It does not reconnect. Its end makes the list stale, and whoever next needs the list starts another."""

@@ -17,6 +17,7 @@ _INHERITED = (
     *("APPDATA", "COMSPEC", "LOCALAPPDATA", "PATHEXT", "PROGRAMFILES", "SYSTEMROOT", "TEMP", "USERPROFILE"),
 )
 _SECRET_NAME = re.compile(r"key|token|secret|pass|auth|credential", re.IGNORECASE)
+_SETTING = re.compile(r"(?<![\w-])([\w-]+)(?:=|: *(?:\w+ )?)(?=([^\s&]+))")  # in a URL's query, or a header
 _URL_PASSWORD = re.compile(r"://[^/:@\s]*:([^/\s]+)@")
 
 
@@ -36,6 +37,7 @@ class Launch:
         flags = zip(self.command, self.command[1:], strict=False)
         named = [*self.env.items(), *(pair for pair in flags if pair[0].startswith("-") and "=" not in pair[0])]
         named += [word.partition("=")[::2] for word in " ".join(self.command).split()]
+        named += [pair for word in self.command for pair in _SETTING.findall(word)]
         secrets = {value for name, value in named if _SECRET_NAME.search(name) and len(value) >= 4}
         secrets.update(value for value in self.env.values() if len(value) >= 12 and not os.path.isabs(value))
         secrets.update(_URL_PASSWORD.findall(" ".join([*self.command, *self.env.values()])))

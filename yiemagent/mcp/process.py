@@ -122,11 +122,11 @@ class ServerProcess:
     def gone(self) -> bool:
         return self.stopping and self not in _running.get()
 
-    def stop(self, grace: float = GRACE) -> None:
-        """Close its input, and signal it if it is still there after `grace` seconds. Returns at once."""
+    def stop(self, *, patient: bool = True) -> None:
+        """Close its input and signal it: if `patient`, only after `GRACE` seconds. Returns at once."""
         with self._changed:
             if self._grace is None:
-                self._grace = grace
+                self._grace = GRACE if patient else 0
             self._changed.notify_all()
         with self._to_write:
             self._to_write.notify()

@@ -93,6 +93,18 @@ def cut(text: str, limit: int = 2000) -> str:
     return text if len(text) <= limit else f"{text[:limit]}... ({len(text) - limit} more characters)"
 
 
+class StatusError(MCPError):
+    """An HTTP reply that holds no result. `reply` is its JSON-RPC error, if it has one."""
+
+    status: int = 0
+    reply: Json | None = None
+
+
+def status_of(error: MCPError) -> int:
+    """The HTTP status behind a client's error, or 0."""
+    return error.__cause__.status if isinstance(error.__cause__, StatusError) else 0
+
+
 def call_error(message: str) -> MCPError:
     """The error for a server that was not reached or not understood, as the model reads it."""
     return MCPError(message if message.startswith((_SERVER_ERROR, _CALL_ERROR)) else _CALL_ERROR + message)
@@ -172,9 +184,13 @@ def result_from_mcp(result: Json) -> AgentToolResult:
     if not isinstance(blocks, list):
         blocks = [] if blocks is None else [blocks]
     content = [_block_from_mcp(block) for block in blocks]
-    if structured is not None and all(isinstance(part, TextContent) and not part.text for part in content):
-        content = [TextContent(json.dumps(structured, ensure_ascii=False))]
-    return MCPToolResult(tuple(content), details=structured, is_error=bool(result.get("isError")))
+    is_error = bool(result.get("isError"))
+    if all(isinstance(part, TextContent) and not part.text for part in content):
+        if structured is not None:
+            content = [TextContent(json.dumps(structured, ensure_ascii=False))]
+        elif is_error:  # OpenAI's format has no flag, so the model would take silence for success
+            content = [TextContent("The tool failed, and its server gave no reason.")]
+    return MCPToolResult(tuple(content), details=structured, is_error=is_error)
 
 
 def _block_from_mcp(block: Any) -> Content:
