@@ -43,7 +43,9 @@ class Sink:
             for observe in self.observers:
                 try:
                     observe(event, run=run)
-                except Exception:
+                except (Exception, SystemExit) as error:
+                    if isinstance(error, SystemExit) and threading.current_thread() is threading.main_thread():
+                        raise  # it may be a signal handler's, and the process is to end
                     log.exception("event_sink raised on %s; the run goes on", type(event).__name__)
 
 

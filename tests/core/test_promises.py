@@ -264,3 +264,7 @@ def test_promise_8_an_after_hook_fails_closed():
 def test_promise_8_an_observer_cannot_fail_a_run():
     agent = YiemAgent(ScriptedModel(tool_call("add", a=1, b=1), "2"), tools=[add], event_sink=lambda _: 1 / 0)
     assert (ask_agent(agent, "go").text, results(agent)[0].text) == ("2", "2")
+
+
+def test_promise_8_nor_can_an_observer_that_exits_the_agents_thread():
+    assert take_response(prompt_agent(YiemAgent(echo, event_sink=sys.exit), "a"), WAIT).text == "re: a"
