@@ -12,7 +12,7 @@ from attrs import evolve
 
 from .batch import Batch
 from .conversation import Begin, Pause, error_result
-from .errors import AbortedError, AgentError, ContextOverflowError, LimitError, LLMError, OutputError, describe
+from .errors import AbortedError, AgentError, LimitError, LLMError, OutputError, describe
 from .events import ReasoningDeltaEvent, RetryEvent, RunStartEvent, TextDeltaEvent, TurnEndEvent, TurnStartEvent
 from .history import paired, to_message
 from .jsonable import seal
@@ -166,7 +166,7 @@ class Run:
                     ledger.spend(turn.usage, price := cost_of(turn.usage, turn.model))
                     usage, cost = usage + turn.usage, add_costs(cost, price)
                 raise_if_aborted(ledger.signal)
-                if isinstance(error, ContextOverflowError) and not turn.shown and self._window.shrink(context, error):
+                if not turn.shown and self._window.shrink(context, error, turn.usage):
                     delay = 0.0
                 elif error.retryable and not turn.shown and (failures := failures + 1) < retry.attempts:
                     delay = backoff(failures, retry.max_delay, error.retry_after)

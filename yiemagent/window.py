@@ -7,10 +7,10 @@ from itertools import accumulate
 
 from attrs import evolve, frozen
 
-from .errors import ContextOverflowError
+from .errors import ContextOverflowError, LLMError
 from .jsonable import seal
 from .messages import ImageContent, Message, ReasoningContent, ToolResultMessage, UserMessage, calls_of, sealed
-from .models import LLMModel, ToolSpec
+from .models import LLMModel, LLMUsage, ToolSpec
 from .tools.state import AgentContext
 
 # Sizes are in units: a guess at tokens, which `WindowFacts.ratio` turns into this model's tokens.
@@ -173,10 +173,12 @@ class Window:
     def facts_to_keep(self) -> WindowFacts | None:
         return None if self._sent is None else self.facts
 
-    def shrink(self, context: AgentContext, error: ContextOverflowError) -> bool:
-        """The last request overflowed. True if the next `fit` gives a smaller one."""
+    def shrink(self, context: AgentContext, error: LLMError, usage: LLMUsage) -> bool:
+        """The last request failed. True if that was for its size, and the next `fit` gives a smaller one."""
+        if not isinstance(error, ContextOverflowError) and not _filled_a_window(usage):
+            return False
         failed = self._sent or self._measure(context) + self._sums[-1]
-        if error._window:
+        if isinstance(error, ContextOverflowError) and error._window:
             self.facts = evolve(self.facts, stated=error._window)
             ratio = (error._tokens or 0) / failed if error._tokens else error._window / failed / _AFTER_AN_OVERFLOW
             self._trial = evolve(self._trial, stated=error._window, ratio=round(max(ratio, self._trial.ratio), 2))
@@ -187,6 +189,15 @@ class Window:
         except ContextOverflowError:
             return False
         return (self._sent or 0) < failed
+
+
+def _filled_a_window(usage: LLMUsage) -> bool:
+    """A prompt that just fits leaves a reasoning model no room to answer, and the server reports only a cut reply.
+
+    That would repeat for good, as a failed run adds nothing to history. Its sign is a total that is a window's size.
+    """
+    total = usage.input_tokens + usage.output_tokens
+    return 0 < usage.output_tokens < usage.input_tokens and total > 1000 and (total + 2) % 1024 <= 4
 
 
 def _blank(message: Message) -> Message:

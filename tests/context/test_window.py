@@ -1,3 +1,4 @@
+import contextlib
 import json
 import random
 from itertools import pairwise
@@ -14,6 +15,7 @@ from yiemagent import (
     ContextOverflowError,
     ImageContent,
     Limits,
+    LLMError,
     LLMModel,
     OpenAIChat,
     RetryEvent,
@@ -193,3 +195,14 @@ def test_a_templates_overhead_on_a_short_message_does_not_refuse_a_long_one_that
     agent = YiemAgent(lambda r: using("ok", 70 + len(str(r)) // 4, 1), model=LLMModel("m", context_window=8192))
     for text in ("hi", "word " * 150, "word " * 5600):
         assert ask_agent(agent, text).text == "ok"
+
+
+@pytest.mark.parametrize(("total", "answers"), [(4096, True), (3700, False)])
+def test_reasoning_that_runs_into_the_windows_end_shrinks_the_request_and_a_plain_token_limit_does_not(total, answers):
+    usage = {"prompt_tokens": 3600, "completion_tokens": total - 3600}
+    cut = {"finish_reason": "length", "message": {"reasoning_content": "Let me see"}, "usage": usage}
+    model = ScriptedModel(cut, "ok")
+    agent = YiemAgent(model, messages=[UserMessage("word " * 100), AssistantMessage("ok")] * 25)
+    with contextlib.nullcontext() if answers else pytest.raises(LLMError, match="token limit"):
+        assert ask_agent(agent, "Think.").text == "ok"
+        assert len(model.requests[1]["messages"]) < len(model.requests[0]["messages"])
