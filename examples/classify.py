@@ -54,7 +54,9 @@ def main() -> int:
     failed = False
     with model, ThreadPoolExecutor(AT_A_TIME) as pool:
         for row in pool.map(lambda review: classify(model, review), reviews):
-            print(json.dumps(row, ensure_ascii=False), flush=True)
+            # JSON is UTF-8, whatever the locale. The only text that cannot be, a lone surrogate, goes as its escape.
+            sys.stdout.buffer.write(json.dumps(row, ensure_ascii=False).encode(errors="backslashreplace") + b"\n")
+            sys.stdout.buffer.flush()
             failed = failed or "error" in row
     return int(failed)
 

@@ -37,7 +37,7 @@ def test_the_page_runs(serve, tmp_path, monkeypatch, capsys):
 
 def classify(server, *arguments, reviews=""):
     command = [sys.executable, str(ROOT / "examples" / "classify.py"), "m", *arguments]
-    environment = os.environ | {"OPENAI_BASE_URL": server.url, "PYTHONUTF8": "1"}
+    environment = os.environ | {"OPENAI_BASE_URL": server.url, "PYTHONIOENCODING": "cp1252"}  # as a pipe on Windows
     return subprocess.run(command, input=reviews, env=environment, capture_output=True, encoding="utf-8", timeout=60)
 
 
