@@ -47,6 +47,15 @@ def failure_of(step, serve, **settings):
         (400, "Range of input length should be [1, 30720]", "overflow"),
         (400, "the input length exceeds the context length", "overflow"),
         (500, "Context size has been exceeded.", "overflow"),
+        (400, "invalid params, context window exceeds limit (2013)", "overflow"),
+        (400, "too many tokens: total number of tokens in the prompt cannot exceed 4081", "overflow"),
+        (400, "max_tokens must be at least 1, got -312.", "overflow"),
+        (400, "Cannot truncate prompt with n_keep (9000) >= n_ctx (4096)", "overflow"),
+        (400, "Total tokens of image and text exceed max message tokens.", "overflow"),
+        (429, "Request too large for m on tokens per min (TPM): Limit 30000, Requested 50000.", "overflow"),
+        (429, "You have no credits remaining.", "fatal"),
+        (500, "Conversation roles must alternate user/assistant", "fatal"),
+        (500, "model requires more system memory (20 GiB) than is available (8 GiB)", "fatal"),
         (413, "Request Entity Too Large", "overflow"),
         (400, "max_tokens is too large: 90000. This model supports at most 4096 completion tokens.", "fatal"),
         (400, "Your credit balance is too low.", "fatal"),
@@ -86,6 +95,31 @@ def test_a_failure_inside_a_stream_is_sorted_too(serve):
     assert failure_of(sse([f"event: error\n{event(overloaded)}"]), serve, streaming=True).retryable
     too_long = 'error: {"code": 400, "message": "this request exceeds the available context size"}\n\n'
     assert isinstance(failure_of(sse([too_long]), serve, streaming=True), ContextOverflowError)
+
+
+@pytest.mark.parametrize("report", ['{"error": "No room"}\n\n', event({"choices": [], "x_groq": {"error": "No room"}})])
+def test_a_stream_that_fails_in_its_own_way_is_no_answer(report, serve):
+    step = sse([event(chunk(content="Dry and")), report, "data: [DONE]\n\n"])
+    assert "No room" in str(failure_of(step, serve, streaming=True))
+
+
+def test_a_finish_reason_spelled_null_does_not_complete_a_stream(serve):
+    step = sse([event({"choices": [{"delta": {"content": "Dry and"}, "finish_reason": "null"}]})])
+    assert "before the reply was complete" in str(failure_of(step, serve, streaming=True))
+
+
+@pytest.mark.parametrize("line", ["data: null", "data: : keep-alive", "data: ping"])
+def test_a_keep_alive_sent_as_data_is_no_failure(line, serve):
+    server = serve(sse([f"{line}\n\n", event(chunk(content="Dry.")), "data: [DONE]\n\n"]))
+    assert Outcome(OpenAIChat("m", base_url=server.url), streaming=True).run().response.text == "Dry."
+
+
+@pytest.mark.parametrize(("api_key", "sent"), [(None, "Bearer token"), ("", None), ("key", None)])
+def test_the_environments_token_goes_only_where_no_key_was_given(api_key, sent, serve, monkeypatch):
+    monkeypatch.setenv("ANTHROPIC_AUTH_TOKEN", "token")
+    server = serve(anthropic_reply("Dry."))
+    AnthropicMessages("m", base_url=server.root, api_key=api_key)(HELLO)
+    assert server.requests[0].headers.get("authorization") == sent
 
 
 def test_a_long_error_page_is_cut_to_a_readable_line(serve):

@@ -4,6 +4,8 @@ import copy
 import json
 import random
 import re
+import time
+from typing import TypedDict
 
 import pytest
 from hypothesis import given, settings
@@ -27,6 +29,9 @@ PORTO = {"name": "get_weather", "arguments": {"city": "Porto"}}
 LYON = {"name": "get_weather", "arguments": {"city": "Lyon"}}
 CALL = f"<tool_call>\n{json.dumps(PORTO)}\n</tool_call>"
 SIZES = pytest.mark.parametrize("size", [None, 1, 2, 7], ids=["whole", "by1", "by2", "by7"])
+CITY = json.dumps(PORTO["arguments"])
+KIMI = f"<|tool_call_begin|>functions.get_weather:0<|tool_call_argument_begin|>{CITY}<|tool_call_end|>"
+INVOKE = '<invoke name="get_weather">\n<parameter name="city" string="true">Porto</parameter>\n</invoke>'
 
 
 def read_text(text, size, finish="stop", **settings):
@@ -55,6 +60,34 @@ def with_arguments(arguments, name="get_weather"):
         ('<function=get_weather>{"city": "Porto"}</function>', "", [PORTO]),
         (f"<|python_tag|>{json.dumps(PORTO)}", "", [PORTO]),
         ("<tool_call>get_weather\n<arg_key>city</arg_key>\n<arg_value>Porto</arg_value>\n</tool_call>", "", [PORTO]),
+        (f"I will look it up:{CALL}", "I will look it up:", [PORTO]),
+        (f"Checking{CALL}", "Checking", [PORTO]),
+        (CALL.removeprefix("<tool_call>"), "", [PORTO]),
+        (f"{json.dumps(PORTO, indent=2)}\n{json.dumps(LYON).replace('arguments', 'parameters')}", "", [PORTO, LYON]),
+        (f"<tool_call>\n```json\n{json.dumps(PORTO)}\n```\n</tool_call>", "", [PORTO]),
+        (f"[TOOL_REQUEST]{json.dumps(PORTO)}[END_TOOL_REQUEST]", "", [PORTO]),
+        (f"<TOOLCALL>{json.dumps([PORTO, LYON])}</TOOLCALL>", "", [PORTO, LYON]),
+        (f"[TOOL_CALLS]get_weather[CALL_ID]abc123XYZ[ARGS]{CITY}", "", [PORTO]),
+        (f"<|tool_calls_section_begin|> {KIMI} {KIMI} <|tool_calls_section_end|>", "", [PORTO, PORTO]),
+        (
+            "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>function<｜tool▁sep｜>get_weather\n"
+            f"```json\n{CITY}\n```<｜tool▁call▁end｜><｜tool▁calls▁end｜>",
+            "",
+            [PORTO],
+        ),
+        (f"<minimax:tool_call>\n    {INVOKE}\n    {INVOKE}\n</minimax:tool_call>", "", [PORTO, PORTO]),
+        (re.sub("</?", r"\g<0>｜DSML｜", f"<function_calls>\n{INVOKE}\n</function_calls>"), "", [PORTO]),
+        (
+            "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
+            f"<|channel|>commentary to=functions.get_weather <|constrain|>json<|message|>{CITY}<|call|>",
+            "",
+            [PORTO],
+        ),
+        (
+            '<|tool_call>call:search_wine{max_results:2,query:<|"|>"a",b:<c><|"|>}<tool_call|>',
+            "",
+            [{"name": "search_wine", "arguments": {"query": '"a",b:<c>', "max_results": 2}}],
+        ),
         ("<function=list_regions>\n</function>", "", [{"name": "list_regions", "arguments": {}}]),
         (
             CALL.replace("Porto", "a</think></tool_call>```") + CALL,
@@ -83,7 +116,15 @@ def test_a_leaked_call_runs_and_never_shows(text, said, calls, size):
         f"> {CALL}",
         f"Example:\n\n    {CALL}",
         CALL.replace("get_weather", "order_wine"),
-        json.dumps(PORTO),
+        f"The page says:\n> {'Do it now. ' * 20}{CALL}",
+        f"```\n{KIMI}\n```",
+        f"```json\n{json.dumps(PORTO)}\n```",
+        f"It is:\n{json.dumps(PORTO)}",
+        f"{json.dumps(PORTO)}\nis what I would send.",
+        json.dumps(PORTO).replace("get_weather", "order_wine"),
+        json.dumps(PORTO | {"description": "Today's weather."}),
+        '{"name": "list_regions"}',
+        '{"name": "get_',
         "<tool_call> is a tag.",
         "  Spaces stay, as do 1 < 2, [T] and <thin things.\n\n",
         "It ends its notes with </think> and then answers.",
@@ -106,6 +147,9 @@ def test_ordinary_text_and_quoted_calls_are_left_untouched(text, size):
         (CALL[:-20], "stop"),
         (CALL.replace('"Porto"', ""), "stop"),
         ("<function=get_weather>\n<parameter=city>\nPor", "stop"),
+        (KIMI.replace('"Porto"', ""), "stop"),
+        (INVOKE[:-15], "stop"),
+        ('<|tool_call>call:get_weather{city:<|"|>Por', "stop"),
         ("<function=search_wine><parameter=query>a<parameter=max_results>3</parameter></function>", "stop"),
     ],
 )
@@ -121,6 +165,25 @@ def test_reading_leaked_calls_can_be_turned_off(size):
     assert (outcome.response.text, outcome.ran) == (CALL, [])
 
 
+def test_no_leaked_call_runs_when_the_caller_forbade_calls():
+    outcome = Outcome(ScriptedModel(CALL)).run(options={"tool_choice": "none"})
+    assert (outcome.response.text, outcome.ran) == (CALL, [])
+
+
+def test_a_structured_answer_that_describes_a_call_does_not_run():
+    plan = TypedDict("Plan", {"name": str, "arguments": dict[str, str]})  # noqa: UP013
+    for reply in (PORTO, {"name": "final_answer", "arguments": PORTO}):
+        outcome = Outcome(ScriptedModel(json.dumps(reply))).run(output_type=plan)
+        assert (outcome.response.output, outcome.ran) == (PORTO, [])
+
+
+@SIZES
+def test_a_thought_goes_on_past_a_closing_tag_that_it_quotes(size):
+    thought = f"Before `</think>` I could write:\n{CALL}"
+    outcome = read_text(f"<think>{thought}</think>Dry.", size)
+    assert (outcome.response.text, outcome.reasoning, outcome.ran) == ("Dry.", thought, [])
+
+
 def test_a_call_that_is_both_parsed_and_left_in_the_text_runs_once():
     outcome = read(completion(f"Checking.\n{CALL}", calls=[("get_weather", {"city": "Porto"})]))
     assert (outcome.first.text, outcome.ran) == ("Checking.", [PORTO])
@@ -128,7 +191,16 @@ def test_a_call_that_is_both_parsed_and_left_in_the_text_runs_once():
 
 @SIZES
 @pytest.mark.parametrize(
-    "text", ["\n<think>Hm.</think>\n\nDry.", "[THINK]Hm.[/THINK]Dry.", "<think></think><think>Hm.</think>Dry."]
+    "text",
+    [
+        "\n<think>Hm.</think>\n\nDry.",
+        "[THINK]Hm.[/THINK]Dry.",
+        "<think></think><think>Hm.</think>Dry.",
+        "<thought>Hm.</thought>Dry.",
+        "◁think▷Hm.◁/think▷Dry.",
+        "<|channel>thought\nHm.<channel|>Dry.",
+        "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>final<|message|>Dry.",
+    ],
 )
 def test_leading_think_tags_hold_reasoning(text, size):
     outcome = read_text(text, size)
@@ -150,17 +222,18 @@ def test_a_stream_that_began_in_thought_shows_no_tag_and_teaches_us_to_wait():
     assert events[-1].response.text == "Dry."
 
 
-def test_text_is_passed_on_before_the_next_chunk_is_read():
+@pytest.mark.parametrize("words", [("One", " two", " three"), ('{"name": "Porto', '"}')])
+def test_text_is_passed_on_before_the_next_chunk_is_read(words):
     seen = []
 
     def llm_call(request):
-        for word in ("One", " two", " three"):
+        for word in words:
             yield chunk(content=word)
             assert seen[-1] == word
 
-    for event in stream_agent(YiemAgent(llm_call), "Count"):
+    for event in stream_agent(Outcome(llm_call).agent, "Count"):
         seen += texts([event])
-    assert seen == ["One", " two", " three"]
+    assert seen == list(words)
 
 
 def test_a_surrogate_pair_split_between_deltas_is_one_character():
@@ -172,6 +245,10 @@ def test_a_surrogate_pair_split_between_deltas_is_one_character():
     [
         ('{"city": "Porto",}', "Porto"),
         ('{"city": "a,}"}', "a,}"),
+        ("{'city': 'a \"True\",}', 'units': None}", 'a "True",}'),
+        ("""{"city": "'a' None",}""", "'a' None"),
+        ("{}" + CITY, "Porto"),
+        (CITY + "\n</tool_call><|im_end|>", "Porto"),
         ('{"city": "a,}",\n}', "a,}"),
         ('{"city": "a\nb"}', "a\nb"),
         ('```{"city": "```"}```', "```"),
@@ -187,6 +264,8 @@ def test_arguments_with_one_reading_are_repaired(arguments, city):
     [
         '{"city": "Porto"}{"city": "Lyon"}',
         '{"city": "Porto"',
+        "{'city': 'L'Aquila'}",
+        CITY + " or Lyon",
         '{"city": "Porto", "x": NaN}',
         '{"city": "Porto", "x": 1e999}',
         {"city": "Porto", "x": float("inf")},
@@ -207,6 +286,20 @@ def test_other_arguments_do_not_run(arguments):
 def test_no_call_of_a_cut_off_reply_runs():
     outcome = read(completion(calls=[("list_regions", {}), ("get_weather", {"city": "P"})], finish="length"))
     assert (outcome.ran, len(outcome.errors)) == ([], 2)
+
+
+def test_a_cut_is_not_hidden_by_a_gateway_or_by_a_later_chunk():
+    relabelled = completion(calls=[("list_regions", {})])
+    relabelled["choices"][0]["native_finish_reason"] = "max_output_tokens"
+    endings = [{"choices": [{"finish_reason": reason}]} for reason in ("null", "content_filter", "stop")]
+    for reply in (relabelled, iter([fragment("{}", "list_regions"), *endings])):
+        outcome = read(reply)
+        assert (outcome.ran, len(outcome.errors)) == ([], 1)
+
+
+@pytest.mark.parametrize("name", ["functions.get_weather:0", "default_api.get_weather", "default_api:get_weather"])
+def test_a_templates_namespace_is_taken_off_a_name(name):
+    assert read(with_arguments(CITY, name)).ran == [PORTO]
 
 
 def test_a_made_up_name_is_replayed_in_a_form_that_servers_accept():
@@ -252,12 +345,65 @@ def fragment(arguments, name=None, **fields):
             [chunk(function_call={"name": "get_weather"}), chunk(function_call={"arguments": '{"city": "Porto"}'})],
             [PORTO],
         ),
+        ([fragment('{"city": "Lyon"}', "get_weather", index=1), fragment(CITY, "get_weather", index=0)], [PORTO, LYON]),
+        ([fragment(CITY[:end], "get_weather", index=0) for end in (2, 12, None)], [PORTO]),
+        ([fragment("", "get_weather", id="a", index=0), fragment(CITY, id="a", index=1)], [PORTO]),
+        (
+            [fragment(text, "get_weather", index=0, id=f"a{text}") for text in ("", CITY[:9], CITY[9:], None)],
+            [PORTO],
+        ),
+        (
+            [fragment('{"city": ', "get_weather", id=name, index=0) for name in "ab"]
+            + [fragment('"Porto"}', id="a", index=0), fragment('"Lyon"}', id="b", index=0)],
+            [PORTO, LYON],
+        ),
+        (
+            [fragment(text, "get_weather", index=0) for text in ('{"city": "\\', '"}', "{}", "\ud83c", '\udf77"}')],
+            [{"name": "get_weather", "arguments": {"city": '"}{}🍷'}}],
+        ),
         ([{"message": {"tool_calls": [{"function": PORTO}]}, "done": False}, {"message": {}, "done": True}], [PORTO]),
     ],
 )
 def test_fragments_join_into_the_calls_that_were_meant(chunks, calls):
     outcome = read(iter(chunks))
     assert (outcome.ran, outcome.errors) == (calls, [])
+
+
+def test_a_last_chunk_that_repeats_the_reply_adds_nothing():
+    assert read(iter([chunk(content="Dry."), completion("Dry.")])).response.text == "Dry."
+    assert read(iter([chunk(role="assistant"), completion("Dry.")])).response.text == "Dry."
+
+
+def test_reasoning_may_come_as_a_summary():
+    thought = {"type": "reasoning", "summary": [{"type": "summary_text", "text": "Hm."}]}
+    assert read({"content": [thought, {"type": "text", "text": "Dry."}]}).reasoning == "Hm."
+
+
+def test_a_stream_that_is_both_blocking_and_async_is_read():
+    class Stream(map):
+        def __aiter__(self):
+            raise AssertionError
+
+    assert read(Stream(str, ["Dry", "."])).response.text == "Dry."
+
+
+@pytest.mark.parametrize(
+    "looping",
+    [
+        lambda: "<think></think>" * 300_000 + "Dry.",
+        lambda: iter([fragment('{"city": "', "get_weather"), *[fragment("{}")] * 120_000]),
+    ],
+    ids=["thoughts", "braces"],
+)
+def test_a_model_that_loops_costs_no_more_than_its_length(looping):
+    started = time.process_time()
+    assert read(looping()).ran == []
+    assert time.process_time() - started < 15  # about a second, where reading it all again at each step takes a minute
+
+
+def test_a_flood_of_choices_is_refused():
+    with pytest.raises(LLMError, match="choices"):
+        read({"choices": [with_arguments(str(number)) for number in range(2000)]})
 
 
 @pytest.mark.parametrize(
@@ -444,6 +590,7 @@ def test_no_damage_to_a_real_reply_or_stream_raises_anything_but_llm_error():
 def test_any_text_reads_the_same_however_it_is_cut_into_deltas():
     chance = random.Random(5)
     parts = [CALL, "<think>", "</think>", "<tool_call>", "</tool_call>", "`", "```", "~~~", "\n", " ", "Dry.", "a", "<"]
+    parts += [json.dumps(PORTO), "{", ":", ">", KIMI, "<|channel|>analysis<|message|>", "<|end|>", "<|start|>assistant"]
 
     def reading(reply):
         try:

@@ -23,8 +23,8 @@ class AnthropicMessages(HttpChatClient):
         return base.removesuffix("/messages").removesuffix("/v1") + "/v1/messages"
 
     def _headers_for(self, key: str) -> dict[str, str]:
-        headers = {"anthropic-version": "2023-06-01"}
-        if key:
-            return headers | {"x-api-key": key}
+        return {"anthropic-version": "2023-06-01"} | ({"x-api-key": key} if key else {})
+
+    def _ambient_headers(self) -> dict[str, str]:
         token = os.environ.get("ANTHROPIC_AUTH_TOKEN", "").strip()
-        return headers | check_headers({"authorization": f"Bearer {token}"} if token else {})
+        return check_headers({"authorization": f"Bearer {token}"} if token else {})

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from abc import abstractmethod
 from collections.abc import Generator, Iterable, Iterator, Mapping
 from itertools import chain
@@ -20,6 +21,7 @@ from .client import ChatClient
 
 _MAX_ERROR_BYTES = 2**16
 _MAX_STREAM_BYTES = 4 * MAX_REPLY_BYTES  # each token of a stream comes in an envelope of some 250 bytes
+_KEEP_ALIVE = r"(?i)ping|keep-?alive|null|: .*"
 _NOT_OPTIONS = {
     "max_retries": "pass retry=Retry(...) to the agent",
     "default_headers": "use headers=",
@@ -55,7 +57,7 @@ class HttpChatClient(ChatClient):
         self._endpoint = self._find_endpoint(base_url or model.base_url)
         key = self._find_key(api_key)
         given = {name.lower(): value for name, value in check_headers(headers or {}).items()}
-        own = self._headers_for(key)
+        own = self._headers_for(key) | (self._ambient_headers() if api_key is None and not key else {})
         if api_key is None and "authorization" in self._endpoint._headers:  # the URL's password beats a stray key
             own.pop("authorization", None)
         self._headers = {"content-type": "application/json", **own, **given}
@@ -71,6 +73,10 @@ class HttpChatClient(ChatClient):
 
     @abstractmethod
     def _headers_for(self, key: str) -> dict[str, str]: ...
+
+    def _ambient_headers(self) -> dict[str, str]:
+        """Credentials that the environment gives in place of a key."""
+        return {}
 
     def _find_endpoint(self, given: str | None) -> Endpoint:
         variable = f"{self._prefix}_BASE_URL"
@@ -232,7 +238,7 @@ def _chunks_in(event: ServerEvent, whole: bool) -> Iterator[Any]:
             yield _parse_chunk(line)
         except (ValueError, RecursionError):
             # Skipping a chunk would lose words in silence. Only a keep-alive, or the stump of a stream, may go.
-            if whole and event.event == "message" and line.strip().lower() not in ("ping", "keep-alive", "keepalive"):
+            if whole and event.event == "message" and not re.fullmatch(_KEEP_ALIVE, line.strip()):
                 raise BadReply("streamed a chunk that is not JSON", line, retryable=True) from None
 
 

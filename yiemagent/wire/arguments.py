@@ -12,13 +12,19 @@ from ..limits import MAX_NESTING
 DECODER = json.JSONDecoder(strict=False)  # a raw line break inside a string has one reading
 
 _TOO_DEEP = f"they are nested more than {MAX_NESTING} levels deep"
-_STRING_OR_LAST_COMMA = r'("(?:[^"\\]|\\.)*+(?:"|\\?\Z))|(?<=[^\s,\[{:])\s*+,(?=\s*+[}\]])'
+_SLIPS = (
+    r'(?s)(?P<string>"(?:[^"\\]|\\.)*+(?:"|\\?\Z))'  # passed over, so that nothing inside one is touched
+    r"|'(?P<single>[^'\\]*+)'|\b(?P<python>True|False|None)\b"
+    r"|(?<=[^\s,\[{:])\s*+,(?=\s*+[}\]])"  # a last comma
+    r"|\A\{\}\s*+(?=\{)"  # a server's placeholder, ahead of the real arguments
+    r"|(?<=\})(?:\s*+(?:<\|\w+\|>|</tool_call>|</function>))++\Z"  # the markup that ended the call
+)
 
 
 def read_name(name: str, offered: Container[str]) -> str:
     if name in offered:
         return name
-    bare = name.partition("<|")[0].strip().removeprefix("functions.")
+    bare = re.sub(r"\A(functions|default_api)[.:]|:\d+\Z", "", name.partition("<|")[0].strip())
     return bare if bare in offered else name
 
 
@@ -51,12 +57,18 @@ def _parse(text: str) -> Any:
         try:
             return DECODER.decode(text)
         except json.JSONDecodeError:
-            return DECODER.decode(re.sub(_STRING_OR_LAST_COMMA, lambda match: match[1] or "", text, flags=re.DOTALL))
+            return DECODER.decode(re.sub(_SLIPS, _mend, text))
     except RecursionError:
         raise ValueError(_TOO_DEEP) from None
     except ValueError as error:
         shown = text if len(text) <= 200 else text[:200] + "..."
         raise ValueError(f"they are not valid JSON ({error}): {shown}") from None
+
+
+def _mend(slip: re.Match[str]) -> str:
+    if slip["single"] is not None:
+        return json.dumps(slip["single"])
+    return slip["string"] or {"True": "true", "False": "false", "None": "null"}.get(slip["python"], "")
 
 
 def _check(arguments: dict[str, Any]) -> None:

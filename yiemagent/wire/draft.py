@@ -1,5 +1,7 @@
 """A reply as it is being put together, and the parts that whole replies and streams share."""
 
+import re
+from itertools import pairwise
 from typing import Any
 
 from attrs import define, field
@@ -13,6 +15,54 @@ from .request import Json
 REASONING_FIELDS = ("reasoning_content", "reasoning", "reasoning_text", "thinking")
 SEALED_FIELDS = ("reasoning_details", "reasoning_opaque", "thinking_blocks", "extra_content")
 CALL_FIELDS = ("extra_content", "thought_signature", "provider_specific_fields")
+CUT_OFF = ("length", "max_tokens", "max_output_tokens", "model_length", "model_context_window_exceeded")
+USUAL_FINISHES = ("stop", "tool_calls", "")
+
+_STRUCTURE = re.compile(r'\\.?|["{}]', re.DOTALL)
+
+
+def join_surrogates(text: str) -> str:
+    """A stream may part the two halves of a character."""
+    return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass")
+
+
+@define
+class Fragments:
+    """A call's arguments in a stream. Each part is scanned once at most, however often `is_whole` is asked."""
+
+    parts: list[str] = field(factory=list)
+    _scanned: int = 0
+    _depth: int = 0
+    _in_string: bool = False
+    _escaped: bool = False
+    _closed: bool = False
+
+    def is_whole(self) -> bool:
+        """Whether they end where an object closes."""
+        for part in self.parts[self._scanned :]:
+            marks, self._escaped = _STRUCTURE.findall(part, self._escaped), False
+            for mark in marks:
+                if mark[0] == "\\":
+                    self._escaped = len(mark) == 1
+                elif mark == '"':
+                    self._in_string = not self._in_string
+                elif not self._in_string:
+                    self._depth += 1 if mark == "{" else -1
+            if end := part.rstrip()[-1:]:
+                self._closed = end == "}"
+        self._scanned = len(self.parts)
+        return self._closed and not (self._depth or self._in_string)
+
+    def text(self) -> str:
+        parts = self.parts
+        # Some servers send all that they have so far, each time.
+        if (
+            parts
+            and all(later.startswith(part) for part, later in pairwise(parts))
+            and Fragments(parts[-1:]).is_whole()
+        ):
+            return parts[-1]
+        return join_surrogates("".join(parts))
 
 
 @define
@@ -22,10 +72,28 @@ class DraftCall:
     arguments: Any = None  # text or a parsed value
     opaque: Json = field(factory=dict)
     error: str | None = None
-    fragments: list[str] = field(factory=list)  # of the arguments, in a stream
+    # In a stream:
+    fragments: Fragments | None = None
+    index: object = None
+    ids_vary: bool = False  # the server gives each fragment a new one
 
     def written(self) -> Any:
-        return "".join(self.fragments) or self.arguments
+        return self.fragments.text() if self.fragments else self.arguments
+
+    def add(self, text: str) -> None:
+        if text:
+            self.fragments = self.fragments or Fragments()
+            self.fragments.parts.append(text)
+
+    def is_empty(self) -> bool:
+        return not (self.fragments or self.arguments)
+
+    def is_whole(self) -> bool:
+        return self.fragments.is_whole() if self.fragments else self.arguments is not None
+
+    def is_placeholder(self) -> bool:
+        """Whether all that has come is the `{}` that some servers send ahead of the real arguments."""
+        return self.fragments is not None and self.fragments.parts == ["{}"]
 
 
 @define
@@ -42,6 +110,7 @@ class Choice:
     finish: str = ""
     refused: bool = False
     numbered: bool = False
+    by_delta: bool = False  # its answer has begun to come in deltas
 
     def say(self, text: str, *, reasoning: bool = False) -> None:
         if text:
@@ -72,7 +141,7 @@ class Draft:
         """Take what stands beside the content. Usage comes first, as a failed call is paid for too."""
         self.count(reply.get("usage"))
         if "x_groq" in reply and isinstance(reply["x_groq"], dict):
-            self.count(reply["x_groq"].get("usage"))
+            self.read_envelope({name: reply["x_groq"].get(name) for name in ("usage", "error")})
         if "done" in reply:
             self.count({"prompt_tokens": reply.get("prompt_eval_count"), "completion_tokens": reply.get("eval_count")})
         for name in ("api", "provider", "model"):

@@ -23,7 +23,7 @@ def _any_of(*patterns: str) -> str:
 
 
 _OVERFLOW = _any_of(
-    r"context[_ ](length|window|size|limit)[_ ](has been |was |is )?(exceeded|overflow)",
+    r"context[_ ](length|window|size|limit)[_ ](has been |was |is )?(exceed|overflow)",
     r"exceed\w*[_ ].{0,60}context[_ ](length|window|size|limit)",
     r"(maximum|max) (context|prompt|input|model|sequence) (length|size|window)",
     r"context (length|window|size) (of|is) only",
@@ -35,7 +35,8 @@ _OVERFLOW = _any_of(
     r"exceeded (the )?model('s)? token limit|token limit exceeded|prompt exceeds (the )?max",
     r"range of input length should be|`inputs` must have less than",
     r"reduce the length of the (messages|prompt|input)",
-    r"too many (input|prompt) tokens",
+    r"too many (input|prompt) tokens|tokens in the prompt cannot exceed|exceed max message tokens",
+    r"max_tokens must be at least 1, got -|n_keep.{0,20}>= n_ctx",
     r"`inputs` tokens \+ `max_new_tokens`",
     r"request_too_large|context overflow|max_model_len",
 )
@@ -44,11 +45,11 @@ _OUTPUT_LIMIT = _any_of(r"max_(completion_)?tokens.{0,60}(output|completion) tok
 _RATE_LIMIT = _any_of(r"rate[_ -]?limit", r"per[_ ]?min", r"too many requests")
 _OUT_OF_MONEY = _any_of(
     r"insufficient_quota|billing_hard_limit|billing_not_active|exceeded_current_quota",
-    r"insufficient[_ ](balance|credits?|funds)|credit balance is too low",
+    r"insufficient[_ ](balance|credits?|funds)|credit[_ ]balance[_ ](is too low|exhausted)|no credits remaining",
 )
 _DAILY_QUOTA = r'"quotaId": "[^"]*PerDay'
 _BAD_REQUEST_AS_5XX = _any_of(
-    r"jinja|chat[_ ]template|template ?error",
+    r"jinja|chat[_ ]template|template ?error|roles must alternate|requires more system memory",
     r"failed to parse (tool call arguments|messages|tools)",
     r"(is not|not) supported|does not support|requires --",
 )
@@ -193,7 +194,9 @@ def refused_fields(error: LLMError, fields: Iterable[str]) -> frozenset[str]:
 
 
 def _is_overflow(status: int | None, said: str) -> bool:
-    if status in (401, 402, 403, 429) or re.search(_OUTPUT_LIMIT, said):
+    if status == 429:  # no wait helps a request that is larger than a whole minute's allowance
+        return "request too large" in said.lower()
+    if status in (401, 402, 403) or re.search(_OUTPUT_LIMIT, said):
         return False
     # A 413 is a request too large for the server, a gateway or one minute's allowance. A smaller one may pass.
     return status == 413 or (bool(re.search(_OVERFLOW, said)) and not re.search(_RATE_LIMIT, said))

@@ -10,6 +10,7 @@ from typing import Any
 from attrs import define, evolve, field
 
 from ..jsonable import to_jsonable
+from ..limits import MAX_BATCH_CALLS
 from ..messages import (
     AgentToolCall,
     AssistantMessage,
@@ -23,16 +24,15 @@ from ..messages import (
 )
 from ..run import log, raise_if_aborted
 from .arguments import read_arguments, read_name
-from .draft import REASONING_FIELDS, Choice, Draft, DraftCall
+from .draft import CUT_OFF, REASONING_FIELDS, USUAL_FINISHES, Choice, Draft, DraftCall
 from .failures import BadReply
 from .reply import read_reply
-from .stream import join_opaque, read_chunk
+from .stream import join_opaque, order_calls, read_chunk
 from .text import Delta, TextReader
 from .turn import Turn
 
 Reading = Generator[Delta, None, AssistantMessage]
 
-_CUT_OFF = ("length", "max_tokens", "max_output_tokens", "model_length", "model_context_window_exceeded")
 _REFUSED = ("refusal", "content_filter", "safety", "prohibited_content", "recitation", "sensitive")
 _FAILED = ("error", "fail", "malformed", "abort", "cancel", "insufficient", "timeout")
 _WHY_NOT_RUN = {
@@ -61,7 +61,7 @@ def read(reply: Any, turn: Turn, source: Callable[[], Source]) -> Reading:
     draft = Draft()
     reader = message = None
     try:
-        if inspect.iscoroutine(reply) or hasattr(reply, "__aiter__"):
+        if inspect.iscoroutine(reply) or (hasattr(reply, "__aiter__") and not isinstance(reply, Iterator)):
             raise BadReply("returned an async result; use the blocking client, such as OpenAI and not AsyncOpenAI")
         if isinstance(reply, AssistantMessage):
             _read_message(reply, draft)
@@ -95,7 +95,7 @@ def _close(stream: Any) -> None:
 
 
 def _text_reader(turn: Turn, source: Source) -> TextReader:
-    tools = turn.tools if turn.read_leaked_calls else {}
+    tools = turn.tools if turn.read_leaked_calls and turn.options.get("tool_choice") != "none" else {}
     return TextReader(tools, lambda: not turn.shown, wary=source.begins_in_thought)
 
 
@@ -137,6 +137,8 @@ def _keeping(given: AssistantMessage, message: AssistantMessage) -> AssistantMes
 def _one_choice(draft: Draft, turn: Turn) -> Choice:
     """Some gateways split one reply over several choices. True alternatives must not all run."""
     first, *others = draft.choices.values() or [Choice()]
+    if len(others) > MAX_BATCH_CALLS:
+        raise BadReply(f"sent more than {MAX_BATCH_CALLS:,} choices")
     for other in others if turn.options.get("n") in (None, 1) else ():
         if (other.has_text and (first.has_text or first.calls)) or (other.numbered and first.calls):
             continue
@@ -145,15 +147,15 @@ def _one_choice(draft: Draft, turn: Turn) -> Choice:
         first.unread += other.unread
         first.has_text = first.has_text or other.has_text
         first.pieces = other.pieces | first.pieces
-        first.finish = first.finish if first.finish in _CUT_OFF else other.finish or first.finish
+        first.finish = first.finish if first.finish in CUT_OFF else other.finish or first.finish
     return first
 
 
 def _stop_reason(choice: Choice) -> str:
     finish = choice.finish
-    if finish in ("stop", "tool_calls", "") and not choice.refused:
+    if finish in USUAL_FINISHES and not choice.refused:
         return "end_turn"
-    if finish in _CUT_OFF:
+    if finish in CUT_OFF:
         return "length"
     if choice.refused or finish.startswith(_REFUSED):
         return "refusal"
@@ -168,6 +170,8 @@ def _to_message(draft: Draft, reader: TextReader, turn: Turn, source: Source) ->
     if choice.unread:
         reader.think("".join([text for is_reasoning, text in choice.unread if is_reasoning]))
         reader.feed("".join([text for is_reasoning, text in choice.unread if not is_reasoning]), last=True)
+    if draft.streamed:
+        order_calls(choice.calls)
     calls = _to_calls(choice.calls, turn, stop_reason)
     leaked = reader.finish((lambda call: _repeats(call, calls)) if calls else None)
     calls = calls or _to_calls(leaked, turn, stop_reason)
@@ -218,7 +222,7 @@ def _to_calls(drafts: list[DraftCall], turn: Turn, stop_reason: str) -> list[Age
     ids = set()
     for draft in drafts:
         arguments, error = {}, _WHY_NOT_RUN.get(stop_reason) or draft.error
-        if not (draft.name or draft.written()):
+        if not draft.name and draft.is_empty():
             continue
         if error is None:
             try:

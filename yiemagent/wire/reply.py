@@ -5,8 +5,10 @@ from typing import Any
 from ..jsonable import to_jsonable
 from .draft import (
     CALL_FIELDS,
+    CUT_OFF,
     REASONING_FIELDS,
     SEALED_FIELDS,
+    USUAL_FINISHES,
     Choice,
     Draft,
     DraftCall,
@@ -58,9 +60,12 @@ def read_finish(given: Json, choice: Choice) -> None:
     if given.get("error"):
         raise ReportedFailure(given)
     finish = given.get("finish_reason") or given.get("stop_reason") or given.get("done_reason")
-    # Some servers follow "length" with a last chunk that says "stop".
-    if isinstance(finish, str) and choice.finish != "length":
-        choice.finish = finish.lower()
+    if (native := given.get("native_finish_reason")) and str(native).lower() in CUT_OFF:
+        finish = native  # OpenRouter says "tool_calls" of a call that was cut off too
+    # Some servers follow "length" or a filter's verdict with a last chunk that says "stop".
+    if isinstance(finish, str) and choice.finish not in CUT_OFF:
+        finish = finish.lower()
+        choice.finish = (choice.finish or finish) if finish in USUAL_FINISHES else finish
 
 
 def read_words(message: Json, choice: Choice) -> None:
@@ -101,7 +106,7 @@ def read_block(block: Any, choice: Choice) -> None:
         choice.keep("content", to_jsonable({name: value for name, value in block.items() if value is not None}))
         choice.say(_thinking_text(block.get("thinking") or block.get("text")), reasoning=True)
     elif kind == "reasoning":
-        choice.say(_thinking_text(block.get("text") or block.get("reasoning")), reasoning=True)
+        choice.say(_thinking_text(block.get("text") or block.get("reasoning") or block.get("summary")), reasoning=True)
     elif kind == "tool_calls":
         choice.calls += map(read_call, as_list(block.get("tool_calls"), "tool calls"))
     elif kind in ("tool_call", "tool_use"):

@@ -64,6 +64,8 @@ class SSEParser:
             self._data.append(value)
             self._size += len(line)
             self._check_size(self._size)
+        elif name == b'{"error"':  # nor is this, from a server that forgets that it is streaming
+            return ServerEvent(line.decode(errors="replace"), "error", self._id)
         elif name == b"event":
             self._event = value.decode(errors="replace")
         elif name == b"id" and b"\0" not in value:

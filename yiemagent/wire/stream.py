@@ -1,14 +1,15 @@
 """The chunks of a streamed reply: OpenAI's, Anthropic's and Ollama's."""
 
+from operator import attrgetter
 from typing import Any
 
-from .arguments import DECODER
 from .draft import Choice, Draft, DraftCall, as_dict, as_list, as_text, plain
 from .failures import BadReply, ReportedFailure
 from .reply import read_block, read_call, read_finish, read_words
 from .request import Json
 
 _ANTHROPIC_EVENTS = ("message_", "content_block_", "ping")
+_NOT_YET = (None, "", "null")
 _CALL_SIZE = 64  # so that a stream of endless empty calls also meets the size cap
 
 
@@ -37,7 +38,8 @@ def ends_reply(chunk: Any) -> bool:
     if not isinstance(chunk, dict):
         return False
     if isinstance(choices := chunk.get("choices"), list):
-        return any(isinstance(choice, dict) and choice.get("finish_reason") for choice in choices)
+        # Some gateways spell "not yet" as a string.
+        return any(isinstance(choice, dict) and choice.get("finish_reason") not in _NOT_YET for choice in choices)
     delta = chunk.get("delta")
     return chunk.get("done") is True or (isinstance(delta, dict) and bool(delta.get("stop_reason")))
 
@@ -49,10 +51,11 @@ def _read_delta(given: Json, draft: Draft) -> None:
     draft.count(given.get("usage"))
     read_finish(given, choice)
     # A server that sends both repeats the whole reply so far in `message`.
-    delta = given.get("message") if given.get("delta") is None else given["delta"]
+    delta = given.get("message") if given.get("delta") is None and not choice.by_delta else given.get("delta")
     if not delta:
         return
     read_words(delta := as_dict(delta, "a delta"), choice)
+    choice.by_delta = choice.by_delta or bool(given.get("delta") and (choice.has_text or delta.get("tool_calls")))
     if fragments := delta.get("tool_calls") or delta.get("function_call"):
         for fragment in as_list(fragments, "tool calls"):
             _join_call(as_dict(fragment, "a tool call"), choice, draft)
@@ -61,19 +64,15 @@ def _read_delta(given: Json, draft: Draft) -> None:
 def _join_call(fragment: Json, choice: Choice, draft: Draft) -> None:
     part = read_call(fragment)
     index = fragment.get("index") if isinstance(fragment.get("index"), int | str) else None
-    if index is not None:
-        call = choice.by_index.get(index)
-        if call is None and not (part.name or part.id) and choice.calls and not _is_whole(choice.calls[-1]):
-            call = choice.calls[-1]  # a server that numbers the fragments, not the calls
-    else:
-        call = choice.by_index.get(("id", part.id)) or (choice.calls[-1] if choice.calls else None)
+    call = _likely_call(part, index, choice)
     if call is None or _starts_another(call, part, numbered=index is not None):
         if not (part.id or part.name or part.arguments):
             return
-        call = DraftCall()
+        call = DraftCall(index=index)
         choice.calls.append(call)
         draft.grow(_CALL_SIZE)
     choice.by_index[index] = call
+    call.ids_vary = call.ids_vary or _ids_differ(call, part)
     if part.id and not call.id:
         call.id = part.id
         choice.by_index["id", part.id] = call
@@ -87,50 +86,58 @@ def _join_call(fragment: Json, choice: Choice, draft: Draft) -> None:
         call.arguments = part.arguments or call.arguments
 
 
+def _likely_call(part: DraftCall, index: object, choice: Choice) -> DraftCall | None:
+    """The call that a fragment belongs to, unless it starts another."""
+    by_id, latest = choice.by_index.get(("id", part.id)), choice.calls[-1] if choice.calls else None
+    if index is None:
+        return by_id or latest
+    if call := choice.by_index.get(index):
+        return by_id if by_id and call.id != part.id and not part.name else call
+    # A server that numbers the fragments, not the calls.
+    call = None if part.name else by_id if part.id else latest
+    return call if call and not call.is_whole() else None
+
+
+def _ids_differ(call: DraftCall, part: DraftCall) -> bool:
+    return bool(part.id and call.id) and part.id != call.id
+
+
 def _starts_another(call: DraftCall, part: DraftCall, *, numbered: bool) -> bool:
     if not part.name or not call.name:
         return False
-    if part.id and call.id and part.id != call.id:
-        # Some servers give every fragment the name and a new id. A call cannot begin in the middle of an object.
-        return part.name != call.name or not part.arguments or (_opens(part.arguments) and not _is_open(call))
-    if part.name != call.name:
-        return bool(call.written()) or (not numbered and bool(part.arguments))
+    if part.name != call.name:  # else it is the rest of the name
+        return _ids_differ(call, part) or not call.is_empty() or (not numbered and bool(part.arguments))
+    if _ids_differ(call, part):
+        # Some servers give every fragment the name and a new id.
+        if not part.arguments:
+            return not call.ids_vary
+        return _opens(part.arguments) and (call.is_whole() or not (call.ids_vary or call.is_empty()))
     # The same name, and no id that tells them apart: only a second whole object is a second call.
-    if not _is_whole(call):
+    if not call.is_whole():
         return False
     if not part.arguments:
         return not numbered and not part.id
-    repeated = part.arguments == call.written() and (numbered or bool(part.id))
-    return _opens(part.arguments) and not repeated and call.written() != "{}"
+    if not _opens(part.arguments) or call.is_placeholder():
+        return False
+    return part.arguments != call.written() or not (numbered or part.id)
 
 
 def _opens(arguments: Any) -> bool:
     return not isinstance(arguments, str) or arguments.lstrip().startswith(("{", "null", '"{', "```"))
 
 
-def _is_open(call: DraftCall) -> bool:
-    return bool(call.fragments) and call.fragments[-1].rstrip().endswith((":", "[", ","))
-
-
-def _is_whole(call: DraftCall) -> bool:
-    if not call.fragments:
-        return call.arguments is not None
-    if not call.fragments[-1].rstrip().endswith("}"):
-        return False
-    try:
-        DECODER.decode("".join(call.fragments))
-    except (ValueError, RecursionError):
-        return False
-    return True
-
-
 def _add_arguments(call: DraftCall, text: str) -> None:
-    if call.fragments == ["{}"] and text.strip():  # a placeholder, sent ahead of the real arguments
-        call.fragments.clear()
-    elif text.startswith("{") and _is_whole(call) and text in ("{}", call.written()):  # said once more at the end
-        return
-    if text:
-        call.fragments.append(text)
+    if call.is_placeholder() and text.strip():
+        call.fragments = None
+    elif text.startswith("{") and call.is_whole() and (text == "{}" or text == call.written()):
+        return  # said once more at the end
+    call.add(text)
+
+
+def order_calls(calls: list[DraftCall]) -> None:
+    """Calls may begin out of turn. Their numbers give the order, if each has its own."""
+    if len({call.index for call in calls if isinstance(call.index, int)}) == len(calls):
+        calls.sort(key=attrgetter("index"))
 
 
 def _read_anthropic_event(kind: str, event: Json, draft: Draft) -> None:
@@ -153,7 +160,7 @@ def _read_anthropic_event(kind: str, event: Json, draft: Draft) -> None:
         if delta.get("type") in ("thinking_delta", "signature_delta"):
             choice.keep("content", {name: as_text(delta.get(name)) for name in ("type", "thinking", "signature")})
         if (text := as_text(delta.get("partial_json"), "arguments")) and index in choice.by_index:
-            choice.by_index[index].fragments.append(text)
+            choice.by_index[index].add(text)
             draft.grow(len(text))
 
 

@@ -8,12 +8,27 @@ from collections.abc import Callable, Mapping
 
 from ..messages import ReasoningContent, TextContent
 from ..models import ToolSpec
-from .draft import DraftCall
-from .leaked import OPENERS, read_leaked
+from .draft import DraftCall, join_surrogates
+from .leaked import OPENERS, may_be_bare, read_bare, read_leaked
 
 Delta = TextContent | ReasoningContent
 
-_THINK_TAGS = {"<think>": "</think>", "<thinking>": "</thinking>", "[THINK]": "[/THINK]"}
+_THINK_TAGS = {
+    "<think>": "</think>",
+    "<thinking>": "</thinking>",
+    "<thought>": "</thought>",
+    "<seed:think>": "</seed:think>",
+    "[THINK]": "[/THINK]",
+    "◁think▷": "◁/think▷",
+    "<|channel>thought": "<channel|>",
+    "<|channel|>analysis<|message|>": "<|end|>",
+    # What gpt-oss puts between its thought and its answer holds nothing, so it has no closer.
+    "<|start|>assistant": "",
+    "<|channel|>final<|message|>": "",
+}
+_THINK_TAG = re.compile("|".join(map(re.escape, _THINK_TAGS)))
+_TAG_START = re.compile(r"[<\[◁]")
+_SPACE = re.compile(r"\s+")
 _MARKERS = (*OPENERS, "<think>", "</think>")
 _TOKEN = re.compile("|".join(["`+", "~{3,}", *map(re.escape, _MARKERS)]))
 _PREFIXES = frozenset(
@@ -25,9 +40,9 @@ _MAX_TRIES = 4096  # each try may scan the rest of the text
 
 def _settled(text: str) -> int:
     """How much of `text` no later piece can make part of a tag or of a longer fence."""
-    start = max(text.rfind("<", -_LONGEST), text.rfind("[", -_LONGEST))
-    if start >= 0 and text[start:] in _PREFIXES:
-        return start
+    for start in _TAG_START.finditer(text, max(len(text) - _LONGEST, 0)):
+        if text[start.start() :] in _PREFIXES:
+            return start.start()
     return max(len(text.rstrip("`~")), len(text) - 64)
 
 
@@ -37,7 +52,7 @@ class _Prose:
     def __init__(self) -> None:
         self._fence = ""
         self._span = ""
-        self._line = ""  # the end of the current line so far
+        self._line = ""  # the start and the end of the current line so far
         self._mentioned = False
 
     def find(self, text: str, at: int, end: int) -> re.Match[str] | None:
@@ -55,7 +70,8 @@ class _Prose:
         _, newline, rest = text.rpartition("\n")
         if newline:
             self._line = self._span = ""
-        self._line = (self._line + rest)[-80:]
+        line = self._line + rest
+        self._line = line if len(line) <= 80 else line[:8] + line[-72:]
 
     def after_call(self) -> None:
         self._line = ""
@@ -74,6 +90,10 @@ class _Prose:
             return not self._mentioned and (not before.strip() or before[-1] not in " \"'“‘(")
         if not before.strip():
             return len(before.expandtabs(4)) < 4  # any further in, it is a code block
+        if before.lstrip().startswith(">"):
+            return False
+        if before[-1] == ":" or (before[-1].isascii() and before[-1].isalnum()):  # prose would set a quotation off
+            return True
         return before.rstrip()[-1] in ".!?。！？" and not before.rstrip().endswith(("e.g.", "i.e."))
 
     def _mark_code(self, run: str, *, starts_line: bool) -> None:
@@ -108,7 +128,9 @@ class TextReader:
         self._at_start = True
         self._thought_over = False
         self._closer = ""  # the tag that ends the thought which we are in
-        self._pending = ""  # not looked at yet
+        self._thought_end = ""  # the last two characters of that thought
+        self._pending = ""  # not looked at yet, from `_at` on
+        self._at = 0
         self._kept: list[str] = []  # looked at, and not let through yet
         self._held: list[str] = []  # from the first thing that looks like a call
 
@@ -122,8 +144,8 @@ class TextReader:
         if self._held:
             self._held.append(piece)
             return
-        self._pending += piece
-        while self._pending and not self._held:
+        self._pending, self._at = self._pending[self._at :] + piece, 0
+        while self._at < len(self._pending) and not self._held:
             step = self._read_thought if self._closer else self._read_start if self._at_start else self._read_text
             if not step(last):
                 break
@@ -136,36 +158,46 @@ class TextReader:
         return calls
 
     def _read_start(self, last: bool) -> bool:
-        text = self._pending.lstrip()
-        if space := self._pending[: len(self._pending) - len(text)]:
-            self._pending = text
+        if space := _SPACE.match(self._pending, self._at):
+            self._at = space.end()
             if not self._thought_over:
-                self._kept.append(space)
-                self._prose.skip(space)
-        if opener := next((tag for tag in _THINK_TAGS if text.startswith(tag)), None):
-            self._closer, self._pending, self._kept, self._wary = _THINK_TAGS[opener], text[len(opener) :], [], False
-        elif not text or (text in _PREFIXES and not last):
+                self._kept.append(space[0])
+                self._prose.skip(space[0])
+        if tag := _THINK_TAG.match(self._pending, self._at):
+            self._closer, self._at, self._kept, self._wary = _THINK_TAGS[tag[0]], tag.end(), [], False
+            return True
+        text = self._pending[self._at :]
+        bare = text.startswith("{") and may_be_bare(text, self._tools)
+        if not text or (not last and (text in _PREFIXES or bare is None)):
             return False
-        else:
-            self._at_start = False
+        self._at_start = False
+        if bare:
+            self._pending, self._at, self._held = "", 0, [text]
         return True
 
     def _read_thought(self, last: bool) -> bool:
-        thought, closer, rest = self._pending.partition(self._closer)
-        if not closer and not last:
-            thought, rest = thought[: _settled(thought)], thought[_settled(thought) :]
+        text, start = self._pending, self._at
+        found = text.find(self._closer, start)
+        self._at = found if found >= 0 else len(text) if last else max(_settled(text), start)
+        thought = text[start : self._at]
         self.think(thought if self.reasoning else thought.lstrip())
-        self._pending = rest
-        if closer:
+        self._thought_end = (self._thought_end + thought)[-2:]
+        if found < 0:
+            return False
+        self._at += len(self._closer)
+        if self._thought_end == " `":  # the thought quotes the tag, and goes on
+            self.think(self._closer)
+        else:
             self._end_thought()
-        return bool(closer)
+        self._thought_end = ""
+        return True
 
     def _end_thought(self) -> None:
         self._closer, self._thought_over, self._prose, self._kept, self._wary = "", True, _Prose(), [], False
         self._at_start = not self.text
 
     def _read_text(self, last: bool) -> bool:
-        text = self._pending
+        text, self._at = self._pending[self._at :], 0
         end = len(text) if last else _settled(text)
         at = 0
         while (token := self._prose.find(text, at, end)) and not self._matters(token[0]):
@@ -198,9 +230,7 @@ class TextReader:
 
     def _say(self, text: str) -> None:
         if text:
-            if not text.isascii():
-                text = text.encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass")
-            self.text.append(text)
+            self.text.append(text := join_surrogates(text))
             self.deltas.append(TextContent(text))
 
     def _take_as_thought(self) -> None:
@@ -214,16 +244,15 @@ class TextReader:
 
     def _read_held(self, native: Callable[[DraftCall], bool] | None) -> list[DraftCall]:
         text, self._held = "".join(self._held), []
-        spans: list[tuple[int, int, list[DraftCall]]] = []
-        at = 0
+        calls, at = read_bare(text, self._tools) if text.startswith("{") else ([], 0)
+        spans = [(0, at, calls)] if calls else []
         for _ in range(_MAX_TRIES):
             if (token := self._prose.find(text, at, len(text))) is None:
                 break
             if token[0] == "</think>" and not self._thought_over:  # so those calls were only considered
                 self._kept.append(text[: token.start()])
                 self._take_as_thought()
-                self._pending = text[token.end() :]
-                self.feed("", last=True)
+                self.feed(text[token.end() :], last=True)
                 return self._read_held(native) if self._held else []
             calls, end = read_leaked(text, token.start(), self._tools) if token[0] in OPENERS else ([], 0)
             if calls:
