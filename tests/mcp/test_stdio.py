@@ -163,6 +163,7 @@ def test_a_server_that_reads_nothing_blocks_no_caller_and_gets_no_abandoned_call
 def test_a_call_that_is_aborted_while_it_waits_its_turn_is_never_sent(monkeypatch):
     run, check = RunContext(), Connection._check_alive
     monkeypatch.setattr(Connection, "_check_alive", lambda *given: (check(*given), run.signal.abort()))
+    monkeypatch.setattr("yiemagent.mcp.process.ServerProcess.withdraw", lambda *_: False)  # the writer was quicker
     with stdio() as client:
         first = RunContext()
         with pytest.raises(AbortedError):
