@@ -1,5 +1,6 @@
 """The one way in which the library notices a fork."""
 
+import _thread
 import os
 import threading
 from collections.abc import Callable
@@ -13,10 +14,6 @@ _forks = 0
 def _count_fork() -> None:
     global _forks
     _forks += 1
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_count_fork)
 
 
 def this_process() -> tuple[int, int]:
@@ -59,3 +56,20 @@ class PerProcess(Generic[T]):
     def peek(self) -> T | None:
         """This process's value, if it has made one."""
         return self._values.get(this_process())
+
+
+_import_lock = PerProcess(_thread.RLock)  # the system's own lock, also under gevent: an import never yields
+
+
+def importing() -> _thread.RLock:
+    """Hold this around an import that is put off until first use, so that a fork waits for its end.
+
+    Else the child would inherit half a module, locked by a thread that it does not have.
+    """
+    return _import_lock.get()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=lambda: importing().acquire(), after_in_parent=lambda: importing().release(), after_in_child=_count_fork
+    )

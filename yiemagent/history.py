@@ -5,12 +5,12 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from datetime import datetime
 from functools import cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import cattrs
 from attrs import evolve
 
 from .errors import LimitError
+from .fork import importing
 from .limits import MAX_MESSAGE_CHARS
 from .messages import (
     AgentToolCall,
@@ -28,6 +28,9 @@ from .messages import (
     sealed_copy,
 )
 
+if TYPE_CHECKING:
+    import cattrs
+
 MessageLike = Message | Mapping[str, Any]
 
 _DATA_URL = re.compile(r"data:(image/[\w.+-]+)(?:;[\w-]+=[^;,]*)*;base64,([A-Za-z0-9+/=\s_-]+)", re.IGNORECASE)
@@ -36,8 +39,11 @@ _ROLES = {"user": UserMessage, "assistant": AssistantMessage, "tool": ToolResult
 
 
 @cache
-def converter() -> cattrs.Converter:
+def converter() -> "cattrs.Converter":
     """For the library's own values. What it writes is a stored format: change it only with a migration."""
+    with importing():
+        import cattrs
+
     made = cattrs.Converter(
         detailed_validation=False, forbid_extra_keys=True, unstruct_collection_overrides={tuple: list}
     )

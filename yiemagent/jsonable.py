@@ -5,21 +5,32 @@ import json
 from collections.abc import Callable, Mapping, Set
 from datetime import date, time, timedelta
 from decimal import Decimal
+from functools import cache
 from pathlib import PurePath
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 from uuid import UUID
 
-import cattrs
+from .fork import importing
+
+if TYPE_CHECKING:
+    import cattrs
 
 C = TypeVar("C", bound=type)
 
-# Private, so that an application's hooks on cattrs' global converter change nothing here.
-_converter = cattrs.BaseConverter()
-for _kind in (date, time):
-    _converter.register_unstructure_hook(_kind, lambda value: value.isoformat())
-for _other in (Decimal, UUID, PurePath, timedelta):
-    _converter.register_unstructure_hook(_other, str)
-_converter.register_unstructure_hook(bytes, lambda value: base64.b64encode(value).decode())
+
+@cache
+def _converter() -> "cattrs.BaseConverter":
+    """Our own, so that an application's hooks on cattrs' global converter change nothing here."""
+    with importing():
+        import cattrs
+
+    converter = cattrs.BaseConverter()
+    for kind in (date, time):
+        converter.register_unstructure_hook(kind, lambda value: value.isoformat())
+    for other in (Decimal, UUID, PurePath, timedelta):
+        converter.register_unstructure_hook(other, str)
+    converter.register_unstructure_hook(bytes, lambda value: base64.b64encode(value).decode())
+    return converter
 
 
 def _simplify(value: Any) -> Any:
@@ -29,7 +40,7 @@ def _simplify(value: Any) -> Any:
         return sorted(value, key=repr)
     if hasattr(value, "model_dump"):
         return value.model_dump()
-    simpler = _converter.unstructure(value)
+    simpler = _converter().unstructure(value)
     if type(simpler) is type(value):
         raise TypeError(f"a value of type {type(value).__name__} cannot be turned into JSON")
     return simpler
@@ -43,7 +54,7 @@ def to_json(value: Any) -> str:
     try:
         return _encode(value)
     except TypeError:
-        return _encode(_converter.unstructure(value))  # keys such as dates never reach `default`
+        return _encode(_converter().unstructure(value))  # keys such as dates never reach `default`
 
 
 def to_jsonable(value: Any) -> Any:

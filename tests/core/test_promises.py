@@ -192,6 +192,40 @@ def test_promise_6_a_fork_leaves_the_parents_run_with_the_parent():
     assert [take_response(ticket, WAIT).text for ticket in tickets] == ["re: a", "re: b"]
 
 
+@pytest.mark.parametrize("module", ["jsonschema.exceptions", "cattrs.converters"])
+def test_promise_6_a_fork_waits_for_an_import_that_a_run_has_begun(module):
+    program = f"""
+import os, signal, sys, threading
+from yiemagent import *
+from yiemagent.testing import *
+
+def count(items: list[int]) -> int:
+    return len(items)
+
+def talk():
+    agent = YiemAgent(ScriptedModel(tool_call("count", items=[1, 2]), "done"), tools=[count])
+    return ask_agent(agent, "go").messages[2].text
+
+begun, forking = threading.Event(), threading.Event()
+
+def hold(event, args):
+    if event == "import" and args[0] == "{module}":
+        begun.set()
+        forking.wait()
+
+sys.addaudithook(hold)
+os.register_at_fork(before=forking.set)
+threading.Thread(target=talk).start()
+begun.wait()
+if not (child := os.fork()):
+    signal.alarm(20)
+    print(talk(), flush=True)
+    os._exit(0)
+os.waitpid(child, 0)
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], timeout=100, text=True) == "2\n"
+
+
 def test_promise_6_a_run_that_gevent_carries_into_a_child_runs_no_tool_there():
     program = """
 from gevent import monkey; monkey.patch_all()

@@ -3,6 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from ..fork import importing
 from .client import MCPClient
 
 __all__ = ["HttpTransport", "MCPClient", "StdioTransport"]
@@ -17,7 +18,8 @@ else:
     def __getattr__(name: str) -> object:
         if name not in _LAZY:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(import_module(_LAZY[name], __name__), name)
+        with importing():
+            return getattr(import_module(_LAZY[name], __name__), name)
 
     def __dir__() -> list[str]:
         return sorted({*globals(), *_LAZY})

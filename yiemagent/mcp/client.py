@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from copy import copy
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, Self, TypeAlias
 from weakref import WeakValueDictionary
 
@@ -43,9 +43,11 @@ class BuiltInTransport:
         """
         return None, None, None
 
-    @cached_property
     def _client(self) -> "MCPClient":
-        return MCPClient(self)  # type: ignore[arg-type]
+        # No cached_property: in Python 3.11 it takes a lock, which a fork could leave held.
+        own = vars(self)
+        client: MCPClient = own.get("_made") or own.setdefault("_made", MCPClient(self))  # type: ignore[arg-type]
+        return client
 
     def close(self) -> None:
         pass

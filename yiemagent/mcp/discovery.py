@@ -116,7 +116,7 @@ def _client_for(server: object) -> MCPClient:
     if isinstance(server, MCPClient):
         return server
     if isinstance(server, BuiltInTransport):
-        return server._client
+        return server._client()
     if callable(server) and not isinstance(server, type):
         return MCPClient(server)
     raise TypeError(

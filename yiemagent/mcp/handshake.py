@@ -121,7 +121,7 @@ def _announces_changes(result: Json) -> bool:
 def messages_in(text: str | bytes) -> list[Json]:
     """The messages in a line or an event: one, a batch, or none if it is not JSON-RPC."""
     try:
-        value = json.loads(text if isinstance(text, str) else text.decode("utf-8-sig", "replace"))
+        value = json.loads(text if isinstance(text, str) else text.decode(errors="replace").removeprefix("\ufeff"))
     except (ValueError, RecursionError):
         return []
     return [

@@ -180,7 +180,7 @@ def _is_event_stream(start: bytes, content_type: str = "") -> bool:
 
 
 def _parse_whole(body: bytes) -> Any:
-    text = body.decode("utf-8-sig", "replace")
+    text = body.decode(errors="replace").removeprefix("\ufeff")
     try:
         value = json.loads(text, strict=False)
     except (ValueError, RecursionError):

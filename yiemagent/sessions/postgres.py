@@ -6,7 +6,7 @@ import threading
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
-from ..fork import PerProcess
+from ..fork import PerProcess, importing
 from .sql import READ_VERSION, TABLES, TOUCH, Rows, SQLStore, check_version, checked_timeout
 from .store import StoreError
 
@@ -42,7 +42,8 @@ class PostgresStore(SQLStore):
 
     def __init__(self, dsn: str, *, timeout: float = 10) -> None:
         try:
-            import psycopg
+            with importing():
+                import psycopg
         except ImportError as error:
             raise ImportError("PostgresStore needs psycopg 3: install yiemagent with its postgres extra") from error
         try:

@@ -4,16 +4,19 @@ import inspect
 from collections.abc import Callable
 from datetime import date, datetime, time
 from decimal import Decimal, InvalidOperation
-from functools import cache, cached_property, partial
-from typing import Annotated, Any, get_args, get_origin
+from functools import cache, partial
+from types import NoneType
+from typing import TYPE_CHECKING, Annotated, Any, get_args, get_origin
 from uuid import UUID
 
-import cattrs
-
 from ..errors import describe
+from ..fork import importing
 from ..run import RunContext
 from .schema import Field, SchemaWriter, callers_names, fields_of, is_record, is_union, resolve
 from .validation import Validator, invalid
+
+if TYPE_CHECKING:
+    import cattrs
 
 _SCALARS = (str, int, float, bool)
 
@@ -51,7 +54,10 @@ def _union_hook(union: Any) -> Callable[[Any, Any], Any]:
 
 
 @cache
-def _converter() -> cattrs.Converter:
+def _converter() -> "cattrs.Converter":
+    with importing():
+        import cattrs
+
     converter = cattrs.Converter(detailed_validation=False)
     for kind in (date, datetime, time):
         converter.register_structure_hook(kind, lambda value, cls: cls.fromisoformat(value))
@@ -68,25 +74,46 @@ def _structure(value: Any, hint: Any) -> Any:
     return None if value is None else _converter().structure(value, hint)
 
 
+def _plain_types(hint: Any) -> tuple[type, ...]:
+    """The types of a hint that is made of JSON's scalars alone, such as `str | None`. For another hint, none."""
+    if get_origin(hint) is Annotated:
+        hint = get_args(hint)[0]
+    members = get_args(hint) if is_union(hint) else (hint,)
+    return members if all(each in (*_SCALARS, NoneType) for each in members) else ()
+
+
 class TypedFields:
     """Named, typed values: their schema, and the way from JSON to them."""
 
     def __init__(self, fields: tuple[Field, ...], local_names: dict[str, Any]) -> None:
         self._fields = {each.name: each for each in fields}
         self.schema = SchemaWriter(closed=False, local_names=local_names).for_fields(fields)
+        self._required = {each.name for each in fields if each.required}
+        self._plain = {each.name: _plain_types(each.hint) for each in fields}
+        self._validator: Validator | None = None
 
-    @cached_property
-    def _validator(self) -> Validator:
-        return Validator(SchemaWriter(closed=True).for_fields(self._fields.values()))
+    def _is_plain(self, args: dict[str, Any]) -> bool:
+        """Whether each value is a scalar of exactly its field's type, so there is nothing to refuse, coerce or build.
+
+        Most calls are so. A script whose calls all are never imports jsonschema or cattrs, a fifth of its start-up.
+        """
+        return self._required <= args.keys() and all(
+            type(value) in self._plain.get(name, ()) for name, value in args.items()
+        )
 
     def check(self, args: dict[str, Any]) -> dict[str, Any]:
         """As `Validator.check`, and also what only building can tell: that a date is one, or a class's own rules."""
+        if self._is_plain(args):
+            return args
+        self._validator = self._validator or Validator(SchemaWriter(closed=True).for_fields(self._fields.values()))
         args = self._validator.check(args)
         self.build(args)
         return args
 
     def build(self, args: dict[str, Any]) -> dict[str, Any]:
         """cattrs alone would turn "false" into True, so `args` must have passed `check`."""
+        if self._is_plain(args):
+            return args
         built, problems = {}, []
         for name, value in args.items():
             try:

@@ -1,18 +1,20 @@
 """Checking a call's arguments against a JSON Schema."""
 
+from __future__ import annotations
+
 import json
 import math
 from collections.abc import Iterable, Iterator
 from decimal import Decimal
 from itertools import pairwise
-from typing import Any
-
-from jsonschema import Draft202012Validator, ValidationError
-from jsonschema.validators import validator_for
-from referencing import Registry
+from typing import TYPE_CHECKING, Any
 
 from ..errors import describe
+from ..fork import importing
 from ..run import log
+
+if TYPE_CHECKING:
+    from jsonschema import ValidationError
 
 _COERCION_ROUNDS = 4  # an array given as a string may hold numbers given as strings
 _MOST_PROBLEMS = 50
@@ -39,6 +41,10 @@ def _listed(problems: Iterable[str]) -> str:
 
 class Validator:
     def __init__(self, schema: dict[str, Any]) -> None:
+        with importing():
+            from jsonschema.validators import Draft202012Validator, validator_for
+            from referencing import Registry
+
         self._schema = schema
         named = isinstance(schema.get("$schema"), str)
         dialect = validator_for(schema, default=Draft202012Validator) if named else Draft202012Validator
