@@ -18,6 +18,7 @@ import psutil
 
 from examples.sommelier.broker import HOW_TO_INSTALL, find_nats_server, run_broker
 from yiemagent import (
+    AgentTool,
     Limits,
     OpenAIChat,
     TextDeltaEvent,
@@ -60,20 +61,32 @@ def idle_agents() -> Rows:
     yield "10,000 idle agents, each with 50 tools and one exchange", f"{grown:.0f} MB, {threads} threads"
 
 
-def tool_calls() -> Rows:
+def total(numbers: list[int]) -> int:
+    """Add integers."""
+    return sum(numbers)
+
+
+def _turns(called: AgentTool, arguments: dict[str, Any]) -> str:
     moments: list[float] = []
 
     def model(request: dict[str, Any]) -> Any:
         moments.append(time.perf_counter())
-        return "Done." if len(request["messages"]) > 21 else tool_call("add", a=1, b=2)
+        return "Done." if len(request["messages"]) > 21 else tool_call(called.name, **arguments)
 
-    gaps, adding = [], tool(add)
+    gaps = []
     for _ in range(300):
         moments.clear()
-        ask_agent(YiemAgent(model, tools=[adding], limits=Limits(max_turns=None)), "Go.")
+        ask_agent(YiemAgent(model, tools=[called], limits=Limits(max_turns=None)), "Go.")
         gaps += [later - earlier for earlier, later in pairwise(moments)]
-    p95 = quantiles(gaps, n=20)[-1]
-    yield "A turn and its tool call, in-process model", f"median {median(gaps) * 1e6:.0f} µs, p95 {p95 * 1e6:.0f} µs"
+    return f"median {median(gaps) * 1e6:.0f} µs, p95 {quantiles(gaps, n=20)[-1] * 1e6:.0f} µs"
+
+
+def tool_calls() -> Rows:
+    yield "A turn and its tool call, in-process model, scalar arguments", _turns(tool(add), {"a": 1, "b": 2})
+    yield "The same with a list, which jsonschema checks", _turns(tool(total), {"numbers": [1, 2]})
+    code = "import time, requests, yiemagent; t = time.time(); import jsonschema, cattrs; print(time.time() - t)"
+    seconds = median(float(subprocess.check_output([python_of("yiem"), "-I", "-c", code])) for _ in range(9))
+    yield "Loading jsonschema and cattrs, once", f"{seconds * 1e3:.0f} ms"
 
 
 def streaming() -> Rows:
