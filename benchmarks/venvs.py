@@ -16,6 +16,7 @@ PEERS = {
     "pydantic_ai": ["pydantic-ai-slim[openai]"],
     "smolagents": ["smolagents[openai]"],
     "strands": ["strands-agents[openai]"],
+    "strands_client": ["strands-agents[openai]"],
 }
 PACKAGES = {
     **{name: [str(ROOT)] for name in OURS},

@@ -1,0 +1,16 @@
+from openai import AsyncOpenAI
+from strands import Agent, tool
+from strands.models.openai import OpenAIModel
+
+from . import SYSTEM, Ask, New, Tool
+
+
+def build(url: str, tools: list[Tool]) -> New:
+    wrapped = [tool(t) for t in tools]
+
+    def new() -> Ask:  # a client cannot move between event loops, and each call of an Agent has its own
+        model = OpenAIModel(client=AsyncOpenAI(base_url=url, api_key="stub"), model_id="stub")
+        agent = Agent(model=model, tools=wrapped, system_prompt=SYSTEM, callback_handler=None)
+        return lambda prompt: str(agent(prompt)).strip()
+
+    return new
