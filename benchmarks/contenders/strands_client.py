@@ -7,9 +7,11 @@ from . import SYSTEM, Ask, New, Tool
 
 def build(url: str, tools: list[Tool]) -> New:
     wrapped = [tool(t) for t in tools]
+    clients = []  # kept, as a collected one would try to close its sockets on a loop that has ended
 
     def new() -> Ask:  # a client cannot move between event loops, and each call of an Agent has its own
-        model = OpenAIModel(client=AsyncOpenAI(base_url=url, api_key="stub"), model_id="stub")
+        clients.append(AsyncOpenAI(base_url=url, api_key="stub"))
+        model = OpenAIModel(client=clients[-1], model_id="stub")
         agent = Agent(model=model, tools=wrapped, system_prompt=SYSTEM, callback_handler=None)
         return lambda prompt: str(agent(prompt)).strip()
 
