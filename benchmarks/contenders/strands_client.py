@@ -4,10 +4,11 @@ from strands.models.openai import OpenAIModel
 
 from . import SYSTEM, Ask, New, Tool
 
+clients = []  # kept, as a collected one would try to close its sockets on a loop that has ended
+
 
 def build(url: str, tools: list[Tool]) -> New:
     wrapped = [tool(t) for t in tools]
-    clients = []  # kept, as a collected one would try to close its sockets on a loop that has ended
 
     def new() -> Ask:  # a client cannot move between event loops, and each call of an Agent has its own
         clients.append(AsyncOpenAI(base_url=url, api_key="stub"))
