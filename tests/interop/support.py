@@ -36,7 +36,7 @@ def serving(command, port):
 
     with subprocess.Popen(command, env={"PATH": os.environ["PATH"], "PORT": str(port)}) as server:
         try:
-            assert eventually(listening, 60)
+            assert eventually(listening, seconds=60)
             yield f"http://127.0.0.1:{port}/mcp"
         finally:
             server.kill()

@@ -11,6 +11,6 @@ def nothing_is_left_behind():
     me = psutil.Process()
     threads, children, descriptors = set(threading.enumerate()), set(me.children()), me.num_fds()
     yield
-    assert eventually(lambda: set(me.children()) <= children), me.children()
-    assert eventually(lambda: set(threading.enumerate()) <= threads), threading.enumerate()
-    assert eventually(lambda: me.num_fds() <= descriptors), me.net_connections()
+    eventually(lambda: set(me.children()) <= children, me.children)
+    eventually(lambda: set(threading.enumerate()) <= threads, threading.enumerate)
+    eventually(lambda: me.num_fds() <= descriptors, me.net_connections)

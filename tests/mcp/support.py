@@ -2,11 +2,12 @@ import json
 import subprocess
 import sys
 import textwrap
-import time
+from functools import partial
 from pathlib import Path
 
 import psutil
 
+from tests.support.agents import until
 from yiemagent.mcp import MCPClient, StdioTransport
 
 PEER = str(Path(__file__).with_name("peer.py"))
@@ -24,12 +25,7 @@ def call(client, name, **arguments):
     return json.loads(client.call_tool(name, arguments).text)
 
 
-def eventually(check, seconds=15):
-    """For what another process does, which gives us no event to wait on."""
-    deadline = time.monotonic() + seconds
-    while not (outcome := check()) and time.monotonic() < deadline:
-        time.sleep(0.01)
-    return outcome
+eventually = partial(until, seconds=15, pause=0.01)
 
 
 def is_gone(pid):

@@ -2,12 +2,13 @@
 
 import json
 import threading
-import time
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
 import psutil
 
+from tests.support.agents import until
 from yiemagent import (
     ReasoningContent,
     ReasoningDeltaEvent,
@@ -92,12 +93,7 @@ def texts(events, kind=TextDeltaEvent):
     return [event.text for event in events if isinstance(event, kind)]
 
 
-def eventually(condition):
-    """For what offers no event to wait on, such as a thread's end."""
-    deadline = time.monotonic() + 10
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.005)
+eventually = partial(until, seconds=10, pause=0.005)
 
 
 def sockets_to(port):

@@ -6,21 +6,16 @@ import socket
 import subprocess
 import sys
 import threading
-import time
 from concurrent.futures import Future
+from functools import partial
 
+from tests.support.agents import until
 from tests.support.nats import ROOT
 
 SOON = 20  # seconds: a bound on what should take a moment, and far below the timeouts that these tests set
 
 
-def eventually(condition, describe=lambda: "it did not happen"):
-    """For what gives no sign when it happens, such as the end of a thread."""
-    deadline = time.monotonic() + SOON
-    while not (value := condition()):
-        assert time.monotonic() < deadline, describe()
-        time.sleep(0.01)
-    return value
+eventually = partial(until, seconds=SOON, pause=0.01)
 
 
 def in_background(function, *arguments, **keywords):

@@ -86,11 +86,12 @@ class Gate:
         self._opened.set()
 
 
-def until(condition):
-    deadline = time.monotonic() + WAIT
+def until(condition, describe=lambda: "the condition never held", *, seconds=WAIT, pause=0.002):
+    """For what gives no sign when it happens, such as the end of a thread. Fails the test if it never does."""
+    deadline = time.monotonic() + seconds
     while not (value := condition()):
-        assert time.monotonic() < deadline, "the condition never held"
-        time.sleep(0.002)
+        assert time.monotonic() < deadline, describe()
+        time.sleep(pause)
     return value
 
 

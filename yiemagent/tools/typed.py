@@ -95,7 +95,7 @@ class TypedFields:
     def _is_plain(self, args: dict[str, Any]) -> bool:
         """Whether each value is a scalar of exactly its field's type, so there is nothing to refuse, coerce or build.
 
-        Most calls are so. A script whose calls all are never imports jsonschema or cattrs, a fifth of its start-up.
+        Most calls are so. A script whose calls all are never imports jsonschema or cattrs, and so starts sooner.
         """
         return self._required <= args.keys() and all(
             type(value) in self._plain.get(name, ()) for name, value in args.items()
