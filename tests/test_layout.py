@@ -11,17 +11,16 @@ PACKAGE = ROOT / "yiemagent"
 # A module may import from its own layer and from those below it.
 LAYERS = [
     "__init__",
-    "sessions providers nats context testing otel console web django mcp.stdio mcp.http mcp.http_headers "
-    "mcp.http_link mcp.http_session mcp.connection mcp.process mcp.launch http http_line",
+    "sessions providers nats context testing otel console web django mcp.stdio mcp._stdio mcp.http mcp._http _http",
     "api",
     "agent",
-    "dispatch queues",
-    "loop batch ledger orders output conversation",
-    "window",
+    "_scheduler",
+    "loop",
+    "_run",
     "mcp",
     "tools",
-    "wire",
-    "events messages errors run results models history jsonable limits waiting fork version",
+    "_llm",
+    "events messages errors run results models history limits version _base",
 ]
 RANK = {name: rank for rank, names in enumerate(LAYERS) for name in names.split()}
 MODULES = {".".join(path.relative_to(PACKAGE).with_suffix("").parts): path for path in sorted(PACKAGE.rglob("*.py"))}
@@ -36,7 +35,7 @@ ONLY_IN = {
 
 
 def rank(module):
-    return RANK[module if module in RANK else module.partition(".")[0]]
+    return RANK[module] if module in RANK else rank(module.rpartition(".")[0])
 
 
 def imports(module):
@@ -63,4 +62,4 @@ def test_a_module_imports_only_from_its_layer_and_below(module):
 
 
 def test_the_loop_has_no_thread_and_no_queue():
-    assert not {name for _, name in imports("loop")} & {"threading", "queue", "concurrent", "dispatch", "queues"}
+    assert not {name for _, name in imports("loop")} & {"threading", "queue", "concurrent"}

@@ -1,7 +1,5 @@
 """An LLM tool-calling loop for blocking Python."""
 
-import logging
-
 from .agent import YiemAgent
 from .api import (
     Ticket,
@@ -151,5 +149,3 @@ __all__ = [
     "take_response",
     "tool",
 ]
-
-logging.getLogger(__name__).addHandler(logging.NullHandler())

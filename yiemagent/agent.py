@@ -4,22 +4,23 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, Self
 
-from .conversation import Conversation, error_result
-from .dispatch import Dispatcher
+from ._base.callbacks import refuse_async, with_run
+from ._base.fork import PerProcess
+from ._llm.calling import models_of
+from ._run.conversation import Conversation, error_result
+from ._run.settings import Settings
+from ._scheduler.scheduler import Dispatcher
 from .events import Scope
-from .fork import PerProcess
 from .history import MessageLike, paired, read_content, to_message
 from .limits import Limits, Retry
-from .mcp.discovery import Discovery, MCPServer
+from .mcp._discovery import Discovery, MCPServer
 from .messages import Message, text_of
 from .models import LLMModel, LLMUsage, as_model
-from .orders import Settings
 from .results import PendingCall
-from .run import RunContext, refuse_async, with_run
+from .run import RunContext
+from .tools._lifecycle import MAY_HAVE_RUN
 from .tools.definition import AgentTool, ToolsLike, as_tools
-from .tools.lifecycle import MAY_HAVE_RUN
 from .tools.state import AgentState
-from .wire.calling import models_of
 
 DEFAULT_SYSTEM_PROMPT = "You are a helpful assistant."
 STOPPED = "The agent was stopped; build a new one to go on."

@@ -10,19 +10,19 @@ from collections.abc import Generator, Mapping
 from copy import copy
 from typing import Any, Generic, overload
 
+from ._base.cancel import check_timeout
+from ._base.fork import this_process
+from ._run.inputs import Order
+from ._run.state import FORKED
+from ._run.steps import Step
+from ._scheduler.queues import Job, Lane
+from ._scheduler.scheduler import Active, Dispatcher
 from .agent import STOPPED, YiemAgent
-from .conversation import Step
-from .dispatch import Active, Dispatcher
 from .errors import AbortedError, AgentError, ConflictError
 from .events import Event
-from .fork import this_process
 from .history import to_user_message
-from .ledger import FORKED
 from .messages import UserMessage
-from .orders import Order
-from .queues import Job, Lane
 from .results import Output, Response
-from .run import check_timeout
 
 Prompt = str | Mapping[str, Any] | UserMessage
 

@@ -4,6 +4,7 @@ import sys
 import time
 from typing import TextIO
 
+from ._base.jsonable import to_json, to_jsonable_or_repr
 from .errors import describe
 from .events import (
     ErrorEvent,
@@ -16,7 +17,6 @@ from .events import (
     ToolExecUpdateEvent,
     TurnEndEvent,
 )
-from .jsonable import to_json, to_jsonable_or_repr
 from .models import LLMUsage
 
 __all__ = ["ConsoleSink"]

@@ -8,8 +8,8 @@ from typing import Any, TypeAlias
 
 from attrs import asdict, field, fields, frozen
 
+from ._base.jsonable import to_jsonable_or_repr
 from .errors import AgentError
-from .jsonable import to_jsonable_or_repr
 from .models import NO_USAGE, LLMUsage
 from .results import AgentToolResult, Response
 

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 from attrs import evolve
 
+from ._base.fork import importing
 from .errors import LimitError
-from .fork import importing
 from .limits import MAX_MESSAGE_CHARS
 from .messages import (
     AgentToolCall,

@@ -10,27 +10,28 @@ from typing import Any
 
 from attrs import evolve
 
-from .batch import Batch
-from .conversation import Begin, Pause, error_result
+from ._base.sealed import seal
+from ._llm.attempt import Turn
+from ._llm.calling import call_model
+from ._llm.formats.request import format_request
+from ._run.batch import Batch
+from ._run.conversation import error_result
+from ._run.inputs import Order
+from ._run.state import Ledger
+from ._run.steps import Begin, Pause
+from ._run.window import Window
 from .errors import AbortedError, AgentError, LimitError, LLMError, OutputError, describe
 from .events import ReasoningDeltaEvent, RetryEvent, RunStartEvent, TextDeltaEvent, TurnEndEvent, TurnStartEvent
 from .history import paired, to_message
-from .jsonable import seal
-from .ledger import Ledger
 from .limits import MAX_BATCH_CALLS, MAX_OUTPUT_ATTEMPTS, backoff
 from .messages import AssistantMessage, Message, TextContent, UserMessage, calls_of, sealed
 from .models import NO_USAGE, add_costs, cost_of
-from .orders import Order
 from .results import AgentToolResult, Response
 from .run import raise_if_aborted
-from .tools.lifecycle import CallSite, refusal
+from .tools._lifecycle import CallSite, refusal
+from .tools._validation import InvalidArguments
 from .tools.outcomes import AgentToolCallBatch, ImmediateOutcome
 from .tools.state import AgentContext, AgentState
-from .tools.validation import InvalidArguments
-from .window import Window
-from .wire.calling import call_model
-from .wire.request import format_request
-from .wire.turn import Turn
 
 _RECEIVED = "Answer received. If another call beside it failed, deal with that and answer again."
 

@@ -10,7 +10,7 @@ from typing import Any, Literal, Self, TypeAlias, TypeVar
 from attrs import Attribute, evolve, field, frozen
 from attrs.validators import instance_of
 
-from .jsonable import seal, sealable
+from ._base.sealed import seal, sealable
 from .models import NO_USAGE, LLMUsage
 
 _IMAGE_SIGNATURES = {b"\x89PNG": "image/png", b"\xff\xd8\xff": "image/jpeg", b"GIF8": "image/gif"}

@@ -6,7 +6,7 @@ from typing import Any, Self, TypeVar
 from attrs import field, frozen
 from attrs.validators import ge, gt, instance_of, optional
 
-from .jsonable import seal, sealable
+from ._base.sealed import seal, sealable
 
 T = TypeVar("T")
 

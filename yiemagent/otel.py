@@ -11,6 +11,7 @@ try:
 except ImportError as error:
     raise ImportError("yiemagent.otel needs OpenTelemetry: install yiemagent with its otel extra") from error
 
+from ._base.jsonable import to_json
 from .errors import AgentError
 from .events import (
     ErrorEvent,
@@ -23,7 +24,6 @@ from .events import (
     TurnEndEvent,
     TurnStartEvent,
 )
-from .jsonable import to_json
 from .models import LLMUsage
 from .run import TRACE_HEADERS, RunContext
 from .version import __version__

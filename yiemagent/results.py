@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 from attrs import field, frozen
 from attrs.validators import instance_of, optional
 
-from .jsonable import to_json
+from ._base.jsonable import to_json
 from .messages import AgentToolCall, Content, Message, TextContent, text_of, to_content
 from .models import NO_USAGE, LLMUsage
 

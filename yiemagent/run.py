@@ -1,16 +1,13 @@
 """What user code sees of a run: its context and its abort signal."""
 
-import inspect
-import logging
-import math
 import threading
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
-from types import FunctionType
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from attrs import evolve, field, frozen
 
+from ._base.logs import log
 from .errors import AbortedError, AgentError
 from .events import Event, ToolExecUpdateEvent
 
@@ -20,9 +17,7 @@ if TYPE_CHECKING:
     Deps = typing_extensions.TypeVar("Deps", default=Any)
 else:
     Deps = TypeVar("Deps")
-T = TypeVar("T")
 
-log = logging.getLogger("yiemagent")
 
 # W3C trace headers of the span in which a tool runs. A tracer sets them, and MCP passes them on in `_meta`.
 TRACE_HEADERS: ContextVar[Mapping[str, str] | None] = ContextVar("yiemagent_trace_headers", default=None)
@@ -113,43 +108,3 @@ class RunContext(Generic[Deps]):
     def progress(self, partial: Any) -> None:
         """From a tool: report a partial result, as a `ToolExecUpdateEvent`. The model does not see it."""
         self.emit(ToolExecUpdateEvent(self.tool_call_id or "", self.tool_name or "", partial))
-
-
-def refuse_async(callback: object, what: str) -> None:
-    for candidate in (callback, type(callback).__call__):
-        if inspect.iscoroutinefunction(candidate) or inspect.isasyncgenfunction(candidate):
-            raise TypeError(f"{what} is an async def, and yiemagent calls blocking code; write it with a plain def")
-
-
-def with_run(callback: Callable[..., T], what: str, arguments: int = 1) -> Callable[..., T]:
-    """Adapt a user's callback, so that it can always be called as `callback(*arguments, run=run)`."""
-    if not callable(callback):
-        raise TypeError(f"{what} must be callable, not {type(callback).__name__}")
-    refuse_async(callback, what)
-    if _declares_run(callback, arguments):
-        return callback
-    return lambda *given, run: callback(*given)
-
-
-def _declares_run(callback: Callable[..., Any], arguments: int) -> bool:
-    if type(callback) is FunctionType and not callback.__dict__:  # `inspect` costs more than building an agent
-        code = callback.__code__
-        return "run" in code.co_varnames[min(arguments, code.co_argcount) : code.co_argcount + code.co_kwonlyargcount]
-    try:
-        parameters = inspect.signature(callback).parameters
-    except (TypeError, ValueError):  # some builtins have no signature
-        return False
-    if "run" not in parameters:
-        return False
-    return parameters["run"].kind is inspect.Parameter.KEYWORD_ONLY or list(parameters).index("run") >= arguments
-
-
-def check_timeout(timeout: float | None, what: str = "timeout") -> float | None:
-    """Seconds as any wait accepts them; None, like infinity, means no limit."""
-    if timeout is None:
-        return None
-    if isinstance(timeout, bool) or not isinstance(timeout, int | float):
-        raise TypeError(f"{what} must be a number of seconds or None, not {timeout!r}")
-    if math.isnan(timeout) or timeout < 0:
-        raise ValueError(f"{what} must be zero or more seconds, not {timeout!r}")
-    return None if timeout >= threading.TIMEOUT_MAX / 2 else timeout

@@ -5,10 +5,11 @@ from collections import deque
 from copy import deepcopy
 from typing import Any
 
+from ._base.callbacks import with_run
+from ._base.jsonable import to_json
 from .errors import LLMError
-from .jsonable import to_json
 from .mcp.server import InProcessServer
-from .run import RunContext, with_run
+from .run import RunContext
 
 __all__ = ["InProcessServer", "ScriptedModel", "tool_call"]
 

@@ -6,9 +6,9 @@ import time
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from ._base.logs import log
 from .errors import AbortedError, AgentBusyError, AgentTimeoutError, ApprovalPendingError
 from .events import Event
-from .run import log
 
 __all__ = ["sse"]
 

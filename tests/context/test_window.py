@@ -28,9 +28,9 @@ from yiemagent import (
     rewind_agent,
     tool,
 )
+from yiemagent._run.window import Window, message_units, text_units
 from yiemagent.sessions import MemoryStore, Sessions
 from yiemagent.testing import ScriptedModel, tool_call
-from yiemagent.window import Window, message_units, text_units
 
 
 class Server:

@@ -111,7 +111,7 @@ def test_a_server_that_fails_slowly_is_left_alone_by_later_agents_and_then_tried
     assert len(server.requests) == 1
     server.down = None
     assert "a" not in chat.agent.tools
-    monkeypatch.setattr("yiemagent.mcp.catalog.time", SimpleNamespace(monotonic=lambda: time.monotonic() + 300))
+    monkeypatch.setattr("yiemagent.mcp._catalog.time", SimpleNamespace(monotonic=lambda: time.monotonic() + 300))
     assert "a" in chat.agent.tools
 
 

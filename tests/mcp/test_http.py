@@ -340,8 +340,8 @@ def test_a_server_that_hangs_for_everyone_does_not_cost_each_new_user_its_timeou
 
 @pytest.mark.parametrize("status", [401, 403, 429])
 def test_users_who_are_refused_slowly_cost_no_other_user_their_tools(status, monkeypatch):
-    monkeypatch.setattr("yiemagent.mcp.catalog._SLOW", 0)
-    monkeypatch.setattr("yiemagent.mcp.catalog._FIRST_PAUSE_FACTOR", 10**6)
+    monkeypatch.setattr("yiemagent.mcp._catalog._SLOW", 0)
+    monkeypatch.setattr("yiemagent.mcp._catalog._FIRST_PAUSE_FACTOR", 10**6)
     model = ScriptedModel(*["Done."] * 3)
     with connected(headers=bearer) as (peer, client):
         peer.hook = lambda handler: "eve" in handler.headers["Authorization"] and not handler.reply(status)

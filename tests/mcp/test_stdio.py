@@ -10,7 +10,7 @@ import pytest
 
 from yiemagent import AbortedError, MCPError, RunContext
 from yiemagent.mcp import MCPClient, StdioTransport
-from yiemagent.mcp.connection import Connection
+from yiemagent.mcp._stdio.connection import Connection
 
 from .support import PEER, call, eventually, is_gone, peer_command, run_script, stdio
 
@@ -19,7 +19,7 @@ both_eras = pytest.mark.parametrize("era", ["modern", "legacy"])
 
 @pytest.fixture
 def short_grace(monkeypatch):
-    monkeypatch.setattr("yiemagent.mcp.process.GRACE", 0.5)
+    monkeypatch.setattr("yiemagent.mcp._stdio.process.GRACE", 0.5)
 
 
 def pid_of(client):
@@ -61,7 +61,7 @@ def test_a_function_around_the_transport_does_not_change_what_the_server_gets():
 
 @pytest.mark.parametrize(("era", "wait", "timeout"), [("modern", 0.1, 60), ("legacy", 0.1, None), ("legacy", 10, 3)])
 def test_a_server_that_ignores_the_probe_is_still_understood(era, wait, timeout, monkeypatch):
-    monkeypatch.setattr("yiemagent.mcp.connection._PROBE_WAIT", wait)
+    monkeypatch.setattr("yiemagent.mcp._stdio.connection._PROBE_WAIT", wait)
     with stdio(era, "ignores-probe", timeout=timeout) as client:
         assert client.call_tool("echo", {"value": "hi"}).text == "hi"
 
@@ -139,7 +139,7 @@ def test_a_call_times_out_with_or_without_progress_and_a_healthy_server_is_kept(
 
 @both_eras
 def test_a_server_that_stays_stuck_is_replaced_for_the_next_call(era, monkeypatch):
-    monkeypatch.setattr("yiemagent.mcp.connection._CHECK_WAIT", 0.1)
+    monkeypatch.setattr("yiemagent.mcp._stdio.connection._CHECK_WAIT", 0.1)
     run = RunContext()
     with stdio(era, "serial") as client:
         stuck = pid_of(client)
@@ -163,7 +163,9 @@ def test_a_server_that_reads_nothing_blocks_no_caller_and_gets_no_abandoned_call
 def test_a_call_that_is_aborted_while_it_waits_its_turn_is_never_sent(monkeypatch):
     run, check = RunContext(), Connection._check_alive
     monkeypatch.setattr(Connection, "_check_alive", lambda *given: (check(*given), run.signal.abort()))
-    monkeypatch.setattr("yiemagent.mcp.process.ServerProcess.withdraw", lambda *_: False)  # the writer was quicker
+    monkeypatch.setattr(
+        "yiemagent.mcp._stdio.process.ServerProcess.withdraw", lambda *_: False
+    )  # the writer was quicker
     with stdio() as client:
         first = RunContext()
         with pytest.raises(AbortedError):
@@ -323,8 +325,8 @@ def test_a_transport_that_is_dropped_takes_its_server_along():
 )
 def test_process_exit_leaves_no_child_or_grandchild(start):
     pids = run_script(f"""
-        import yiemagent.mcp.process
-        yiemagent.mcp.process.GRACE = 0.5
+        import yiemagent.mcp._stdio.process
+        yiemagent.mcp._stdio.process.GRACE = 0.5
         client = stdio("modern", "serial")
         def work():
             print(call(client, "spawn"), flush=True)

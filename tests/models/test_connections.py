@@ -36,8 +36,8 @@ from yiemagent import (
     stream_agent,
     take_response,
 )
-from yiemagent.http import Endpoint, HttpError
-from yiemagent.wire.sse import EventTooLargeError, ServerEvent, SSEParser
+from yiemagent._http.endpoint import Endpoint, HttpError
+from yiemagent._http.sse import EventTooLargeError, ServerEvent, SSEParser
 
 SOON = 5  # a generous bound on "at once": nothing here would end by itself in under 30 s
 
@@ -276,7 +276,7 @@ def test_a_post_is_never_resent_and_a_failure_says_whether_it_went_out(serve):
 
 
 def test_48_threads_get_their_own_answers_and_keep_their_connections_while_they_need_them(serve, caplog, monkeypatch):
-    monkeypatch.setattr("yiemagent.http_line._IDLE_SECONDS", 60)
+    monkeypatch.setattr("yiemagent._http.request_socket._IDLE_SECONDS", 60)
     together = threading.Barrier(48)
     server = serve(lambda request: (together.wait(30), echo(request))[1])
     client = OpenAIChat("m", base_url=server.url)
@@ -284,7 +284,7 @@ def test_48_threads_get_their_own_answers_and_keep_their_connections_while_they_
         words = [f"word {number}" for number in range(48 * 4)]
         assert list(pool.map(answer, itertools.repeat(client), words)) == words
     assert (len(server.connections), caplog.records) == (48, [])
-    monkeypatch.setattr("yiemagent.http_line._IDLE_SECONDS", 0)
+    monkeypatch.setattr("yiemagent._http.request_socket._IDLE_SECONDS", 0)
     server.script = [echo]
     assert answer(client, "later") == "later"
     assert (len(server.connections), len(sockets_to(server.port))) == (48, 1)

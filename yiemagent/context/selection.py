@@ -8,15 +8,15 @@ from typing import Any
 
 from attrs import evolve, field, frozen
 
-from ..jsonable import seal
+from .._base.sealed import seal
 from ..loop import prepare_context
-from ..mcp.discovery import LIST_TOOLS, Discovery
+from ..mcp._discovery import LIST_TOOLS, Discovery
 from ..messages import Message, ToolResultMessage, UserMessage, calls_of
 from ..results import ToolListing
 from ..run import RunContext
 from ..tools.definition import AgentTool, wire_name
 from ..tools.state import AgentContext, AgentState
-from .ranking import Index
+from ._ranking import Index
 from .steps import ContextStep, check_count, ledger_of
 
 _RECENT_EXCHANGES = 3

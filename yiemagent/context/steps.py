@@ -5,10 +5,11 @@ from typing import Protocol
 
 from attrs import evolve
 
-from ..ledger import Ledger
+from .._base.callbacks import refuse_async, with_run
+from .._run.state import Ledger
 from ..loop import prepare_context
 from ..messages import Message, UserMessage
-from ..run import RunContext, refuse_async, with_run
+from ..run import RunContext
 from ..tools.state import AgentContext, AgentState
 
 

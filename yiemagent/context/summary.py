@@ -7,19 +7,21 @@ from typing import Any
 
 from attrs import evolve
 
-from ..conversation import Summary
+from .._base.callbacks import refuse_async
+from .._base.logs import log
+from .._base.sealed import seal
+from .._llm.attempt import Turn
+from .._llm.calling import call_model, models_of
+from .._run.state import Ledger
+from .._run.steps import Summary
+from .._run.window import WindowFacts, message_units, text_units
 from ..errors import LLMError
 from ..events import ErrorEvent
-from ..jsonable import seal
-from ..ledger import Ledger
 from ..loop import prepare_context
 from ..messages import AssistantMessage, ImageContent, Message, UserMessage, calls_of
 from ..models import cost_of
-from ..run import RunContext, log, refuse_async
+from ..run import RunContext
 from ..tools.state import AgentContext, AgentState
-from ..window import WindowFacts, message_units, text_units
-from ..wire.calling import call_model, models_of
-from ..wire.turn import Turn
 from .steps import ContextStep, check_count, exchange_starts, ledger_of, without
 
 _INSTRUCTIONS = (

@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from ..fork import importing
+from .._base.fork import importing
 from .client import MCPClient
 
 __all__ = ["HttpTransport", "MCPClient", "StdioTransport"]

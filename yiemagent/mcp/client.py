@@ -10,17 +10,19 @@ from weakref import WeakValueDictionary
 
 from attrs import evolve
 
+from .._base.callbacks import with_run
+from .._base.cancel import deadline_after, time_left
+from .._base.fork import PerProcess
+from .._base.jsonable import to_jsonable
+from .._base.logs import log
 from ..errors import MCPError, describe
 from ..events import Event, ToolExecUpdateEvent
-from ..fork import PerProcess
-from ..jsonable import to_jsonable
 from ..limits import MAX_TOOL_PAGES
 from ..results import AgentToolResult
-from ..run import TRACE_HEADERS, RunContext, log, raise_if_aborted, with_run
+from ..run import TRACE_HEADERS, RunContext, raise_if_aborted
 from ..tools.definition import AgentTool, wire_name
-from ..waiting import deadline_after, time_left
 from . import protocol
-from .catalog import DEFAULT_LIFETIME, Catalog, Listing
+from ._catalog import DEFAULT_LIFETIME, Catalog, Listing
 from .protocol import Json, call_error, cut, object_at
 
 Transport: TypeAlias = Callable[..., Mapping[str, Any]]

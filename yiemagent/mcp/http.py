@@ -11,16 +11,17 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
+from .._base.callbacks import with_run
+from .._base.cancel import check_timeout, deadline_after
+from .._base.fork import PerProcess
+from .._http.endpoint import HttpError, HttpTimeoutError, check_headers
 from ..errors import describe
-from ..fork import PerProcess
-from ..http import HttpError, HttpTimeoutError, check_headers
-from ..run import AbortSignal, RunContext, check_timeout, on_abort, raise_if_aborted, with_run
-from ..waiting import deadline_after
-from .catalog import MAX_CALLERS
+from ..run import AbortSignal, RunContext, on_abort, raise_if_aborted
+from ._catalog import MAX_CALLERS
+from ._handshake import Era, check_era
+from ._http.channel import Address, Bounds, Link
+from ._http.session import COURTESY, Session, Shared
 from .client import BuiltInTransport, Transport
-from .handshake import Era, check_era
-from .http_link import Address, Bounds, Link
-from .http_session import COURTESY, Session, Shared
 from .protocol import Json, StatusError, call_error
 
 _SECRET_HEADER = re.compile("auth|key|token|secret|cookie")

@@ -7,8 +7,8 @@ from typing import Any, TypeAlias
 
 from attrs import frozen
 
+from .._base.jsonable import to_jsonable_or_repr
 from ..errors import MCPError
-from ..jsonable import to_jsonable_or_repr
 from ..messages import Content, ImageContent, TextContent
 from ..results import AgentToolResult
 from ..tools.definition import AgentTool

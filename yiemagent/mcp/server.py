@@ -9,13 +9,15 @@ from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
 
+from .._base.callbacks import refuse_async, with_run
+from .._base.jsonable import to_jsonable, to_jsonable_or_repr
+from .._base.logs import log
 from ..errors import describe
 from ..events import Event, Scope, ToolExecEndEvent, ToolExecStartEvent, ToolExecUpdateEvent
-from ..jsonable import to_jsonable, to_jsonable_or_repr
 from ..results import AgentToolResult
-from ..run import TRACE_HEADERS, AbortSignal, RunContext, log, raise_if_aborted, refuse_async, with_run
+from ..run import TRACE_HEADERS, AbortSignal, RunContext, raise_if_aborted
+from ..tools._lifecycle import MAY_HAVE_RUN, run_tool
 from ..tools.definition import AgentTool, ToolsLike, as_tools
-from ..tools.lifecycle import MAY_HAVE_RUN, run_tool
 from . import protocol
 from .client import BuiltInTransport
 from .protocol import Json, cut, failure, object_at

@@ -6,13 +6,13 @@ import weakref
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, TypeAlias
 
-from ..fork import PerProcess
-from ..run import RunContext, check_timeout, raise_if_aborted
-from ..waiting import deadline_after
+from .._base.cancel import check_timeout, deadline_after
+from .._base.fork import PerProcess
+from ..run import RunContext, raise_if_aborted
+from ._handshake import Era, check_era
+from ._stdio.connection import Connection, NotSentError
+from ._stdio.launch import Launch
 from .client import BuiltInTransport
-from .connection import Connection, NotSentError
-from .handshake import Era, check_era
-from .launch import Launch
 from .protocol import Json, call_error
 
 _Path: TypeAlias = str | os.PathLike[str]

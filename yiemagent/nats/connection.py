@@ -5,15 +5,17 @@ from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any, Self, TypeAlias
 
-from ..fork import PerProcess
-from ..jsonable import to_json
-from ..run import AbortSignal, RunContext, check_timeout, with_run
-from .dial import Dialer
-from .link import Link
-from .loop import Wait
-from .request import request
+from .._base.callbacks import with_run
+from .._base.cancel import check_timeout
+from .._base.fork import PerProcess
+from .._base.jsonable import to_json
+from ..run import AbortSignal, RunContext
+from ._dial import Dialer
+from ._link import Link
+from ._loop import Wait
+from ._request import request
+from ._workers import in_handler
 from .service import Call, NatsService, Service
-from .workers import in_handler
 
 Body: TypeAlias = bytes | str | Mapping[str, Any] | list[Any]
 

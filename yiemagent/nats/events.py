@@ -1,8 +1,8 @@
 """Events on a subject."""
 
+from .._base.logs import log
 from ..events import Event
-from ..run import log
-from .codec import Bodies, Codec
+from ._codec import Bodies, Codec
 from .connection import NatsConnection, check_connection, check_subject
 
 _SHORT = 200  # characters of a field that is kept when an event does not fit

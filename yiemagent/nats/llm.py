@@ -3,11 +3,12 @@
 import json
 from typing import Any
 
+from .._base.cancel import check_timeout
 from ..errors import AgentTimeoutError, ContextOverflowError, LLMError, describe
 from ..models import LLMModel
-from ..providers.client import ChatClient
-from ..run import RunContext, check_timeout, raise_if_aborted
-from .codec import Bodies, Codec
+from ..providers._client import ChatClient
+from ..run import RunContext, raise_if_aborted
+from ._codec import Bodies, Codec
 from .connection import NatsConnection, check_connection, check_subject
 from .errors import NatsError, RefusedError, TooLargeError
 

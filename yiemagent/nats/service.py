@@ -1,4 +1,4 @@
-"""The server's side of a subject. request.py shows the conversation."""
+"""The server's side of a subject. _request.py shows the conversation."""
 
 import asyncio
 import math
@@ -11,14 +11,16 @@ from typing import Self
 
 from nats.aio.msg import Msg
 
+from .._base.cancel import check_timeout
+from .._base.fork import this_process
+from .._base.logs import log
 from ..errors import AbortedError, AgentError, AgentTimeoutError, describe
-from ..fork import this_process
-from ..run import AbortSignal, check_timeout, log, raise_if_aborted
+from ..run import AbortSignal, raise_if_aborted
+from ._link import CANCEL, MAX_BACKLOG, MAX_BACKLOG_BYTES, SIDE, Link, Mail, Mailbox
+from ._loop import FAREWELL
+from ._request import CALLER_HEADER, ERROR_CODE_HEADER, ERROR_HEADER, PING, TIMEOUT_HEADER, nobody_listens
+from ._workers import HandlerFailed, Workers, in_handler
 from .errors import NatsError, RefusedError, TooLargeError
-from .link import CANCEL, MAX_BACKLOG, MAX_BACKLOG_BYTES, SIDE, Link, Mail, Mailbox
-from .loop import FAREWELL
-from .request import CALLER_HEADER, ERROR_CODE_HEADER, ERROR_HEADER, PING, TIMEOUT_HEADER, nobody_listens
-from .workers import HandlerFailed, Workers, in_handler
 
 _PATIENCE = 10.0  # seconds for which a silent caller may keep a worker waiting
 BUSY = "The server is busy, so this request did not run. Try again, or give it more workers."

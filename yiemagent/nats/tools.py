@@ -5,15 +5,17 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
+from .._base.cancel import check_timeout
+from .._base.logs import log
 from ..errors import describe
 from ..events import Scope
 from ..mcp import protocol
 from ..mcp.client import BuiltInTransport
 from ..mcp.protocol import Json, call_error
 from ..mcp.server import PAGE_SIZE, ToolServer, as_request, id_of, report_progress
-from ..run import AbortSignal, RunContext, check_timeout, log, raise_if_aborted
+from ..run import AbortSignal, RunContext, raise_if_aborted
 from ..tools.definition import ToolsLike
-from .codec import Bodies, Codec
+from ._codec import Bodies, Codec
 from .connection import MAX_WORKERS, QUEUE_GROUP, NatsConnection, check_connection, check_subject
 from .service import BUSY, Call, NatsService
 

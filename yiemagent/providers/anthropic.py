@@ -2,9 +2,9 @@
 
 import os
 
-from ..http import check_headers
-from ..wire.anthropic import AnthropicEncoder
-from .over_http import HttpChatClient
+from .._http.endpoint import check_headers
+from .._llm.formats.anthropic import AnthropicEncoder
+from ._over_http import HttpChatClient
 
 
 class AnthropicMessages(HttpChatClient):

@@ -4,14 +4,16 @@ import copy
 from collections.abc import Callable
 from typing import Any
 
+from .._base.callbacks import with_run
+from .._base.logs import log
+from .._llm.attempt import Turn
+from .._llm.calling import PLAIN_CALL, Caller, call_model, models_of
+from .._llm.failures import to_error
+from .._llm.formats.request import Json
+from .._llm.replies.reading import Reading
 from ..errors import ContextOverflowError, LLMError
 from ..models import NO_USAGE, LLMModel
-from ..run import RunContext, log, raise_if_aborted, with_run
-from ..wire.calling import PLAIN_CALL, Caller, call_model, models_of
-from ..wire.failures import to_error
-from ..wire.reading import Reading
-from ..wire.request import Json
-from ..wire.turn import Turn
+from ..run import RunContext, raise_if_aborted
 
 
 class Fallback(Caller):

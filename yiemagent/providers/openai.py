@@ -1,6 +1,6 @@
 """The client for OpenAI's chat completions, and for the many servers that speak them."""
 
-from .over_http import HttpChatClient
+from ._over_http import HttpChatClient
 
 
 class OpenAIChat(HttpChatClient):

@@ -6,18 +6,19 @@ from contextlib import closing, contextmanager
 from datetime import timedelta
 from typing import Any, Self
 
+from .._base.cancel import check_timeout, deadline_after, time_left
+from .._base.logs import log
+from .._run.conversation import Conversation
+from .._run.inputs import Order
 from ..agent import YiemAgent
 from ..api import Prompt, stream_order
-from ..conversation import Conversation
 from ..events import Event, RunEndEvent
 from ..history import to_user_message
 from ..messages import Message
-from ..orders import Order
 from ..results import PendingCall
-from ..run import AbortSignal, check_timeout, log, raise_if_aborted
-from ..waiting import deadline_after, time_left
-from .lease import Lease
-from .records import replay
+from ..run import AbortSignal, raise_if_aborted
+from ._lease import Lease
+from ._records import replay
 from .store import Store, StoreError
 
 _LONGEST_ID = 256

@@ -6,8 +6,8 @@ import threading
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
-from ..fork import PerProcess, importing
-from .sql import READ_VERSION, TABLES, TOUCH, Rows, SQLStore, check_version, checked_timeout
+from .._base.fork import PerProcess, importing
+from ._sql import READ_VERSION, TABLES, TOUCH, Rows, SQLStore, check_version, checked_timeout
 from .store import StoreError
 
 if TYPE_CHECKING:

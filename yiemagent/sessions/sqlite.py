@@ -7,8 +7,8 @@ import time
 from typing import Any
 from weakref import WeakSet
 
-from ..fork import PerProcess
-from .sql import READ_VERSION, TABLES, TOUCH, Rows, SQLStore, check_version, checked_timeout
+from .._base.fork import PerProcess
+from ._sql import READ_VERSION, TABLES, TOUCH, Rows, SQLStore, check_version, checked_timeout
 from .store import StoreError
 
 _NOW = "((julianday('now') - 2440587.5) * 86400.0)"

@@ -9,9 +9,10 @@ from typing import Any, Generic, ParamSpec, TypedDict, TypeVar, Unpack, overload
 
 from attrs import evolve, field, frozen
 
+from .._base.callbacks import refuse_async, with_run
+from .._base.cancel import check_timeout
 from ..models import ToolSpec
-from ..run import check_timeout, refuse_async, with_run
-from .typed import TypedFunction
+from ._typed import TypedFunction
 
 P = ParamSpec("P")
 R = TypeVar("R")

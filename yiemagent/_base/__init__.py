@@ -1,0 +1,1 @@
+"""What every other part uses: one mechanism for each matter that cuts across the library."""

@@ -1,0 +1,1 @@
+"""HTTP on requests, for the model clients and for MCP."""

@@ -1,0 +1,168 @@
+"""One attempt at one model call, for any kind of `llm_call`."""
+
+import copy
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from typing import Any
+
+from attrs import define, field
+
+from .._base.callbacks import with_run
+from .._base.jsonable import to_json
+from ..errors import LLMError
+from ..messages import AssistantMessage
+from ..models import NO_USAGE, LLMModel
+from ..run import raise_if_aborted
+from .attempt import Turn
+from .failures import refused_fields, to_error
+from .formats.request import Json, format_request, sources_of, well_formed, with_opaque
+from .replies.draft import CALL_FIELDS, REASONING_FIELDS, SEALED_FIELDS
+from .replies.reading import Reading, Source, read
+
+OPAQUE_FIELDS = frozenset((*REASONING_FIELDS, *SEALED_FIELDS, *CALL_FIELDS))
+_SURROGATES = "lone surrogates"
+
+
+class Caller(ABC):
+    """A built-in `llm_call`. The loop hands it the turn itself, so that it need not format what it has sent before."""
+
+    @abstractmethod
+    def __call__(self, request: Json) -> Any: ...
+
+    @abstractmethod
+    def _call(self, turn: Turn, place: str) -> Reading:
+        """As `call_model`."""
+
+    @abstractmethod
+    def _models(self) -> tuple[LLMModel | None, ...]:
+        """As `models_of`."""
+
+
+@define
+class PlainCall:
+    """A call to the user's own `llm_call`, as a built-in client that it wraps sees it."""
+
+    turn: Turn
+    request: Json
+    # What each wrapped client returned, and who that was.
+    answers: list[tuple[Any, Source, LLMModel]] = field(factory=list)
+
+
+PLAIN_CALL: ContextVar[PlainCall | None] = ContextVar("yiemagent_plain_call", default=None)
+
+
+def models_of(llm_call: object) -> tuple[LLMModel | None, ...]:
+    """The model of each that may answer; None for a plain callable, whose model only the agent can know."""
+    return llm_call._models() if isinstance(llm_call, Caller) else (None,)
+
+
+def call_model(llm_call: Callable[..., Any], turn: Turn, place: str = "") -> Reading:
+    """Yield the reply's deltas and return it as a fresh message. Sets `turn.usage`, and `turn.model` if it knows.
+
+    Raises `LLMError`, or the signal's reason. `place` tells apart the plain callables of one `Fallback`.
+    """
+    turn.usage = NO_USAGE
+    raise_if_aborted(turn.run.signal)
+    # A subclass with a `__call__` of its own wraps its parent, and must not be passed by.
+    if isinstance(llm_call, Caller) and type(llm_call).__call__.__module__.startswith("yiemagent."):
+        return (yield from llm_call._call(turn, place))
+    return (yield from _call_plain(llm_call, turn, place))
+
+
+def as_llm_error(error: Exception, turn: Turn, source: Source) -> LLMError:
+    """What a failed call raises. After an abort, that is the signal's reason, whatever broke because of it."""
+    raise_if_aborted(turn.run.signal)
+    return error if isinstance(error, LLMError) else to_error(error, source.name, source.secrets)
+
+
+def _call_plain(llm_call: Callable[..., Any], turn: Turn, place: str) -> Reading:
+    key = (_call_plain, id(llm_call), place)
+    if key not in turn.memo:
+        origin = f"callable{place} {turn.model.id if turn.model else ''}".strip()
+        turn.memo[key] = with_run(llm_call, "llm_call"), Source("llm_call", origin)
+    function, own = turn.memo[key]
+    call = PlainCall(turn, {})
+    reply = None
+
+    def source() -> Source:
+        if not call.answers:
+            return own  # type: ignore[no-any-return]
+        _, client, model = next((answer for answer in call.answers if answer[0] is reply), call.answers[-1])
+        if model.cost is not None or turn.model is None:
+            turn.model = model
+        return client
+
+    try:
+        reply = _ask(function, call, own)
+        return (yield from read(_Within(call, reply) if isinstance(reply, Iterator) else reply, turn, source))
+    except Exception as error:
+        failure = as_llm_error(error, turn, source())
+    raise failure
+
+
+def _ask(function: Callable[..., Any], call: PlainCall, source: Source) -> Any:
+    """Call it, and once more if what we put into the request is what it could not take."""
+    turn = call.turn
+    token = PLAIN_CALL.set(call)
+    try:
+        call.request, sent = _plain_request(turn, source)
+        try:
+            return function(call.request, run=turn.run)
+        except UnicodeEncodeError:
+            if _SURROGATES in source.refuses or well_formed(text := to_json(call.request)) == text:
+                raise
+            source.refuses |= {_SURROGATES}
+        except Exception as error:
+            if not sent or not (refused := refused_fields(as_llm_error(error, turn, source), sent) & sent):
+                raise
+            source.refuses |= refused
+        call.request, _ = _plain_request(turn, source)
+        return function(call.request, run=turn.run)
+    finally:
+        PLAIN_CALL.reset(token)
+
+
+def _plain_request(turn: Turn, source: Source) -> tuple[Json, set[str]]:
+    """The request, and the names of the opaque fields in it."""
+    given = format_request(turn.system_prompt, turn.messages, turn.tools) if turn.request is None else turn.request
+    request = {**given, **copy.deepcopy(dict(turn.options))} if turn.options else copy.copy(given)
+    sent: set[str] = set()
+    wanted = not source.refuses & OPAQUE_FIELDS
+    if wanted and isinstance(entries := request.get("messages"), list) and _has_opaque(turn, source):
+        request["messages"] = entries = list(entries)
+        for index, message in enumerate(sources_of(entries, turn.messages)):
+            if isinstance(message, AssistantMessage) and message.origin == source.origin:
+                entries[index] = with_opaque(entries[index], message)
+                sent.update(entries[index], *entries[index].get("tool_calls") or ())
+    if _SURROGATES in source.refuses:
+        request = json.loads(well_formed(to_json(request)))
+    return request, sent & OPAQUE_FIELDS
+
+
+def _has_opaque(turn: Turn, source: Source) -> bool:
+    return any(
+        message.opaque or any(call.opaque for call in getattr(message, "tool_calls", ()))
+        for message in turn.messages
+        if isinstance(message, AssistantMessage) and message.origin == source.origin
+    )
+
+
+class _Within(Iterator[Any]):
+    """A user's stream. A generator's body runs only as it is read, and may call a built-in client then."""
+
+    def __init__(self, call: PlainCall, chunks: Iterator[Any]) -> None:
+        self._call = call
+        self._chunks = chunks
+
+    def __next__(self) -> Any:
+        token = PLAIN_CALL.set(self._call)
+        try:
+            return next(self._chunks)
+        finally:
+            PLAIN_CALL.reset(token)
+
+    def close(self) -> None:
+        if hasattr(self._chunks, "close"):
+            self._chunks.close()

@@ -1,0 +1,266 @@
+"""A server's failure, sorted into one to retry, an overflow, or one that is final."""
+
+import json
+import re
+import reprlib
+import time
+from collections.abc import Iterable, Mapping
+from email.utils import mktime_tz, parsedate_tz
+from typing import Any
+
+from .._base.redaction import readable, redact
+from ..errors import ContextOverflowError, LLMError, describe
+
+SHORT_IDS = "short ids"  # among what a server refuses: any call id but nine letters and digits
+
+_SEARCHED_CHARS = 20_000
+
+
+def _any_of(*patterns: str) -> str:
+    # Left to the cache of `re`: compiling these at import would slow every start for the sake of a failure.
+    return "(?i)" + "|".join(patterns)
+
+
+_OVERFLOW = _any_of(
+    r"context[_ ](length|window|size|limit)[_ ](has been |was |is )?(exceed|overflow)",
+    r"exceed\w*[_ ].{0,60}context[_ ](length|window|size|limit)",
+    r"(maximum|max) (context|prompt|input|model|sequence) (length|size|window)",
+    r"context (length|window|size) (of|is) only",
+    r"(greater|longer|larger) than .{0,40}context (length|window|size)",
+    r"(prompt|input|conversation|messages?) (is |are |was )?too (long|large)",
+    r"too (large|long) for (the )?model",
+    r"exceeds? the (maximum|max) (allowed )?(input|number of (input )?tokens)",
+    r"(input|prompt) (token count|tokens?|length).{0,40}exceed",
+    r"exceeded (the )?model('s)? token limit|token limit exceeded|prompt exceeds (the )?max",
+    r"range of input length should be|`inputs` must have less than",
+    r"reduce the length of the (messages|prompt|input)",
+    r"too many (input|prompt) tokens|tokens in the prompt cannot exceed|exceed max message tokens",
+    r"max_tokens must be at least 1, got -|n_keep.{0,20}>= n_ctx",
+    r"`inputs` tokens \+ `max_new_tokens`",
+    r"request_too_large|context overflow|max_model_len",
+)
+# The limit on the answer is what is too high. A shorter history would not help.
+_OUTPUT_LIMIT = _any_of(r"max_(completion_)?tokens.{0,60}(output|completion) tokens")
+_RATE_LIMIT = _any_of(r"rate[_ -]?limit", r"per[_ ]?min", r"too many requests")
+_OUT_OF_MONEY = _any_of(
+    r"insufficient_quota|billing_hard_limit|billing_not_active|exceeded_current_quota",
+    r"insufficient[_ ](balance|credits?|funds)|credit[_ ]balance[_ ](is too low|exhausted)|no credits remaining",
+)
+_DAILY_QUOTA = r'"quotaId": "[^"]*PerDay'
+_BAD_REQUEST_AS_5XX = _any_of(
+    r"jinja|chat[_ ]template|template ?error|roles must alternate|requires more system memory",
+    r"failed to parse (tool call arguments|messages|tools)",
+    r"(is not|not) supported|does not support|requires --",
+)
+_TRANSIENT = _any_of(
+    r"overloaded|unavailable|timed? ?out|try again|temporar|rate[_ -]?limit|too many requests",
+    r"server[_ ]error|api_error|internal[_ ]error|resource_exhausted",
+)
+_WINDOW = (
+    r'"n_ctx": (\d+)',
+    r"> (\d{3,})",
+    r"(?:context (?:length|size|window|limit)|(?:maximum|allowed) (?:input|prompt|model) length|tokens allowed|limit)"
+    r"(?: is| of| only|:)* \(?(\d{3,})",
+    r"(\d{3,}) maximum",
+)
+_TOKENS = (
+    r'"n_prompt_tokens": (\d+)',
+    r"(\d+) in (?:the|your) (?:messages|prompt)",
+    r"(\d+) (?:input tokens|tokens >|\+ \d+ >)",
+    r"(?:resulted in|requested(?: about)?|hold|prompt of|input length|first|contains|token count|request) \(?(\d{3,})",
+)
+_UNSUPPORTED = _any_of(
+    r"unsupported|not (supported|permitted|allowed)|extra_forbidden|additional propert",
+    r"unknown (field|name|parameter|key|propert)|unrecogni[sz]ed|unexpected",
+)
+_NETWORK_ERRORS = ("APIConnectionError", "TransportError", "ChunkedEncodingError", "ConnectionError", "Timeout")
+_ADVICE = {
+    401: "Check the API key.",
+    403: "Check the API key, and that it may use this model.",
+    404: "Check the model's name and the base URL, which for most servers ends in /v1.",
+    405: "Check the base URL, which for most servers ends in /v1.",
+    407: "Check the proxy's user and password.",
+}
+
+
+class BadReply(Exception):
+    """What a reader raises. Whoever knows the server's name and keys turns it into an `LLMError`."""
+
+    def __init__(self, problem: str, shown: Any = ..., *, retryable: bool = False) -> None:
+        super().__init__(problem)
+        self.shown = shown
+        self.retryable = retryable
+
+
+class ReportedFailure(Exception):
+    """A reply or a chunk holds the server's report of a failure."""
+
+    def __init__(self, body: Any) -> None:
+        self.body = body
+
+
+def to_error(error: Exception, server: str, secrets: Iterable[str] = ()) -> LLMError:
+    """The `LLMError` for anything that calling a model or reading its reply raised."""
+    if isinstance(error, ReportedFailure):
+        return failure(None, {}, error.body, server, secrets)
+    if isinstance(error, BadReply):
+        shown = "." if error.shown is ... else f": {readable(_as_text(error.shown), secrets) or repr(error.shown)[:20]}"
+        return LLMError(f"{server} {error}{shown}", retryable=error.retryable)
+    wrapped = _from_sdk(error, server, secrets)
+    wrapped.__cause__ = error
+    return wrapped
+
+
+def _from_sdk(error: Exception, server: str, secrets: Iterable[str]) -> LLMError:
+    """The errors of the official SDKs, requests and httpx, known by their attributes so that none is imported."""
+    try:
+        response = getattr(error, "response", None)
+        status = getattr(error, "status_code", None) or getattr(response, "status_code", None)
+        body = getattr(error, "body", None)
+        if isinstance(status, int) or isinstance(body, dict):
+            status = status if isinstance(status, int) and status >= 300 else None
+            body = body or getattr(response, "text", None) or str(error)
+            return failure(status, getattr(response, "headers", None) or {}, body, server, secrets)
+    except Exception:  # a lookalike, whose attributes mean something else
+        pass
+    # Python's own ConnectionError and TimeoutError could be about anything that the user's function did.
+    families = {kind.__name__ for kind in type(error).__mro__ if kind.__module__ != "builtins"}
+    transient = not families.isdisjoint(_NETWORK_ERRORS)
+    return LLMError(f"{server} raised {readable(describe(error), secrets)}", retryable=transient)
+
+
+def failure(
+    status: int | None,
+    headers: Mapping[str, str],
+    body: Any,
+    server: str,
+    secrets: Iterable[str] = (),
+    advice: str | None = None,
+) -> LLMError:
+    """The error for a failed request. `status` is None if the failure came inside a reply that began well."""
+    secrets = tuple(secrets)
+    body = _parsed(body)
+    said = _as_text(body)[:_SEARCHED_CHARS]
+    heading = f"{server} answered {status}" if status else f"{server} reported an error"
+    message = f"{heading}: {readable(_message_in(body), secrets) or '(no message)'}"
+    status = status or _status_in(body)
+    # Some servers quote the request in a complaint, and its text is not their verdict.
+    verdict = _as_text(_without_input(body))[:_SEARCHED_CHARS]
+    if _is_overflow(status, verdict):
+        overflow = ContextOverflowError(message, status=status)
+        overflow._window, overflow._tokens = _number(_WINDOW, verdict), _number(_TOKENS, verdict)
+        return overflow
+    if advice := advice or _advice(status, headers, verdict):
+        message += f" ({readable(advice, secrets)})"
+    error = LLMError(
+        message, status=status, retryable=_is_transient(status, verdict), retry_after=_retry_after(headers, verdict)
+    )
+    vars(error)["_said"] = redact(said, secrets)  # uncut, for `refused_fields`
+    return error
+
+
+def _advice(status: int | None, headers: Mapping[str, str], said: str) -> str | None:
+    if status and 300 <= status < 400:
+        target = re.split(r"[?#]", headers.get("location") or "another address")[0]
+        return f"It redirects to {target}; use that in the base URL."
+    return _ADVICE.get(405 if re.search(r"(?i)no such route|unexpected endpoint", said) else status or 0)
+
+
+def refused_fields(error: LLMError, fields: Iterable[str]) -> frozenset[str]:
+    """Those of `fields` that the server's complaint calls unsupported, and `SHORT_IDS` if it asks for them."""
+    said = vars(error).get("_said", "")
+    unsupported = error.status in (400, 422) and re.search(_UNSUPPORTED, said)
+    refused = {field for field in fields if unsupported and re.search(rf"\b{field}\b", said)}
+    if re.search(r"(?i)tool.?call.?id.{0,200}(length of 9|9 char)", said):
+        refused.add(SHORT_IDS)
+    return frozenset(refused)
+
+
+def _is_overflow(status: int | None, said: str) -> bool:
+    if status == 429:  # no wait helps a request that is larger than a whole minute's allowance
+        return "request too large" in said.lower()
+    if status in (401, 402, 403) or re.search(_OUTPUT_LIMIT, said):
+        return False
+    # A 413 is a request too large for the server, a gateway or one minute's allowance. A smaller one may pass.
+    return status == 413 or (bool(re.search(_OVERFLOW, said)) and not re.search(_RATE_LIMIT, said))
+
+
+def _is_transient(status: int | None, said: str) -> bool:
+    if re.search(_OUT_OF_MONEY, said) or re.search(_DAILY_QUOTA, said):
+        return False
+    if status is None:
+        return bool(re.search(_TRANSIENT, said))
+    if status == 500:
+        return not re.search(_BAD_REQUEST_AS_5XX, said)
+    return status in (408, 409, 425, 429, 498) or (status > 500 and status not in (501, 505))
+
+
+def _retry_after(headers: Mapping[str, str], said: str) -> float | None:
+    for name, unit in (("retry-after-ms", 0.001), ("retry-after", 1.0)):
+        value = str(headers.get(name) or "").strip()
+        if re.fullmatch(r"\d{1,12}(\.\d+)?", value):
+            return float(value) * unit
+        try:
+            if date := parsedate_tz(value):
+                return max(mktime_tz(date) - time.time(), 0.0)
+        except (ValueError, OverflowError):
+            continue
+    hint = re.search(r'(?i)(?:"retryDelay": "|(?:retry|try again) in )(\d{1,6}(?:\.\d+)?) ?(ms|s)', said)
+    return float(hint[1]) / (1000 if hint[2] == "ms" else 1) if hint else None
+
+
+def _number(patterns: Iterable[str], said: str) -> int | None:
+    said = re.sub(r"(?<=\d),(?=\d{3}\b)", "", said)
+    found = next((match for pattern in patterns if (match := re.search(pattern, said, re.IGNORECASE))), None)
+    return (int(found[1]) or None) if found and len(found[1]) < 10 else None
+
+
+def _parsed(body: Any) -> Any:
+    if isinstance(body, bytes):
+        body = body.decode(errors="replace")
+    if isinstance(body, str):
+        try:
+            body = json.loads(body)
+        except (ValueError, RecursionError):
+            return body
+    return body[0] if isinstance(body, list) and body else body
+
+
+def _as_text(value: Any) -> str:
+    if isinstance(value, str):
+        return value
+    try:
+        return json.dumps(value, ensure_ascii=False)
+    except (TypeError, ValueError, RecursionError):
+        return f"{type(value).__name__} {reprlib.repr(value)}"
+
+
+def _without_input(value: Any, depth: int = 8) -> Any:
+    if depth and isinstance(value, list):
+        return [_without_input(item, depth - 1) for item in value]
+    if depth and isinstance(value, dict):
+        quotes = ("input", "failed_generation", "choices")
+        return {key: _without_input(item, depth - 1) for key, item in value.items() if key not in quotes}
+    return value
+
+
+def _status_in(body: Any) -> int | None:
+    parts = [part for part in (body.get("error"), body) if isinstance(part, dict)] if isinstance(body, dict) else []
+    for code in [part.get(name) for part in parts for name in ("code", "status", "status_code")]:
+        if isinstance(code, str) and re.fullmatch(r"[45]\d\d", code):
+            return int(code)
+        if isinstance(code, int) and 400 <= code < 600:
+            return code
+    return None
+
+
+def _message_in(body: Any, depth: int = 6) -> str:
+    """The server's own sentences, wherever it put them."""
+    if isinstance(body, str) and body.lstrip().startswith("<"):
+        return re.sub(r"(?is)<(style|script)\b.*?</\1>|<[^<>]*>", " ", body[:_SEARCHED_CHARS])
+    if not isinstance(body, dict) or not depth:
+        return _as_text(body)
+    parts = [body.get(name) for name in ("error", "message", "error_message", "detail")]
+    if isinstance(metadata := body.get("metadata"), dict):  # OpenRouter keeps its upstream's words here
+        parts.append(_parsed(metadata.get("raw")))
+    return ": ".join(dict.fromkeys(_message_in(part, depth - 1) for part in parts if part)) or _as_text(body)

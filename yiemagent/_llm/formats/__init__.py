@@ -1,0 +1,1 @@
+"""Requests, in the format of each API."""

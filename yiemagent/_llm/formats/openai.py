@@ -1,0 +1,121 @@
+"""Requests in the form of OpenAI's chat completions, as the many servers that speak them accept them."""
+
+import json
+import re
+from typing import Any
+
+from ...models import LLMModel
+from ..failures import SHORT_IDS
+from ..replies.draft import CALL_FIELDS, REASONING_FIELDS, SEALED_FIELDS
+from .encoder import Encoder, to_bytes
+from .request import Json, arrays_in, blocks_of, text_in
+
+_ONLY_WITH_TOOLS = ("tool_choice", "parallel_tool_calls")
+
+
+_MISTRAL = re.compile(r"(?i)(mis|mix|codes|devs|magis|minis|pix)tral")
+
+
+_OPAQUE = frozenset((*REASONING_FIELDS, *SEALED_FIELDS))
+
+
+class OpenAIEncoder(Encoder):
+    # Mistral refuses a user message straight after a tool's.
+    _BRIDGE = b',{"role":"assistant","content":"Noted."}'
+
+    def __init__(self, model: LLMModel, origin: str, refuses: frozenset[str]) -> None:
+        super().__init__(model, origin, refuses)
+        self._short_ids = SHORT_IDS in refuses or bool(_MISTRAL.search(origin))
+        self._after_tool = False
+        self._images: list[Json] = []  # from the current batch's results; only a user message may hold them
+
+    @staticmethod
+    def _tool(tool: Json) -> Json:
+        """llama.cpp reads `"items": {}` as "objects only". With a description, it too allows any value."""
+        if b'"items":{}' in (encoded := to_bytes(tool)):
+            tool = json.loads(encoded)
+            for array in arrays_in(tool.get("function", {}).get("parameters")):
+                if array.get("items") == {}:
+                    array["items"] = {"description": "Any value."}
+        return tool
+
+    def _add(self, entry: Json, *, own: bool, failed: bool) -> None:
+        if entry["role"] == "tool":
+            self._encoded += b"," + to_bytes(self._result(entry))
+            self._after_tool = True
+            return
+        message = self._assistant(entry, own) if entry["role"] == "assistant" else self._user(entry)
+        if message is None:
+            return
+        if message["role"] == "user" and self._images:  # some templates refuse two user messages in a row
+            message["content"] = self._images + blocks_of(message["content"])
+            self._images = []
+        bridge = self._BRIDGE if self._after_tool and message["role"] == "user" else self._shown_images()
+        self._encoded += bridge + b"," + to_bytes(message)
+        self._after_tool, self._images = False, []
+
+    def _shown_images(self) -> bytes:
+        return self._BRIDGE + b"," + to_bytes({"role": "user", "content": self._images}) if self._images else b""
+
+    def _user(self, entry: Json) -> Json:
+        return entry | {"content": _plain_if_text(self._visible(entry.get("content")))}
+
+    def _result(self, entry: Json) -> Json:
+        blocks = self._visible(entry.get("content"))
+        call_id, text = self._result_id(entry["tool_call_id"]), text_in(blocks)
+        if images := [block for block in blocks if block.get("type") != "text"]:
+            self._images += [{"type": "text", "text": f"From the result of the tool call {call_id}:"}, *images]
+            text = f"{text}\n[The result's images follow in the next user message.]".lstrip()
+        return entry | {"tool_call_id": call_id, "content": text or "(no output)"}
+
+    def _assistant(self, entry: Json, own: bool) -> Json | None:
+        content, calls = entry.get("content"), entry.get("tool_calls")
+        if not isinstance(content, str | None):
+            unwanted = ("image_url", "thinking", "redacted_thinking") if "thinking" in self.refuses else ("image_url",)
+            content = _plain_if_text([part for part in blocks_of(content) if part.get("type") not in unwanted]) or None
+            if isinstance(content, list):
+                self.sent.add("thinking")
+        if not calls and not entry.get("function_call") and not (content and text_in(content).strip()):
+            return None
+        message = self._without_refused(entry, _OPAQUE) | {"content": content}
+        message.pop("tool_calls", None)
+        if calls:
+            message.pop("function_call", None)
+            self._ids.clear()
+            message["tool_calls"] = [self._call(call, own) for call in calls]
+        return message
+
+    def _call(self, call: Json, own: bool) -> Json:
+        given = call.get("id") or ""
+        if self._short_ids and (not own or SHORT_IDS in self.refuses):
+            acceptable = len(given) == 9 and given.isascii() and given.isalnum() and given not in self._used_ids
+        else:  # OpenAI takes 40 characters at most
+            acceptable = own or (0 < len(given) <= 40 and given not in self._ids)
+        function = call["function"] | {"arguments": self._arguments(call["function"].get("arguments"))[0]}
+        fixed = {"id": self._call_id(given, acceptable=acceptable), "type": "function", "function": function}
+        return self._without_refused(call, CALL_FIELDS) | fixed
+
+    def _without_refused(self, fields: Json, optional: Any) -> Json:
+        kept = {name: value for name, value in fields.items() if value is not None and name not in self.refuses}
+        self.sent.update(kept.keys() & optional)
+        return kept
+
+    def body(self, system: Any, tools: bytes, options: Json) -> bytes:
+        if not tools:
+            options = {name: value for name, value in options.items() if name not in _ONLY_WITH_TOOLS}
+        if options.pop("stream", False):
+            options["stream"] = True
+            if "stream_options" not in self.refuses and "stream_options" not in options:
+                options["stream_options"] = {"include_usage": True}
+                self.sent.add("stream_options")
+        else:
+            options.pop("stream_options", None)
+        first = to_bytes({"role": "system", "content": system}) if system else b""
+        messages = (first, self._encoded if first else self._encoded[1:], self._shown_images())
+        ending = (b'],"tools":[', tools, b"]}") if tools else (b"]}",)
+        return b"".join((to_bytes(options)[:-1], b',"messages":[', *messages, *ending))
+
+
+def _plain_if_text(blocks: list[Json]) -> str | list[Json]:
+    """Several servers take only a string, unless there is more than text to send."""
+    return text_in(blocks) if all(block.get("type") == "text" and len(block) == 2 for block in blocks) else blocks

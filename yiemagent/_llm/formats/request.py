@@ -1,0 +1,172 @@
+"""The request that an `llm_call` gets: OpenAI's format, with content as blocks.
+
+`opaque` is stored with conversations, so its form is fixed. It maps the name under which a field arrived to the
+field's value: `reasoning_content` or `reasoning_details` on a message, `extra_content` on a call. The one special
+name is `content`, a list of thinking blocks that go back ahead of the text. A message's `origin` says who sent them:
+`URL MODEL` for a built-in client, and `callable MODEL` for any other `llm_call`.
+"""
+
+import json
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from ..._base.jsonable import to_json
+from ...messages import (
+    AgentToolCall,
+    AssistantMessage,
+    Content,
+    ImageContent,
+    Message,
+    TextContent,
+    ToolResultMessage,
+    calls_of,
+)
+from ...models import ToolSpec
+
+Json = dict[str, Any]
+
+_NOT_IN_A_NAME = re.compile(r"[^A-Za-z0-9_-]")
+_ONE_SCHEMA = ("items", "additionalProperties", "contains", "propertyNames", "unevaluatedProperties")
+_SCHEMA_LISTS = ("anyOf", "oneOf", "allOf", "prefixItems", "items")
+_SCHEMA_MAPS = ("properties", "patternProperties", "$defs", "definitions", "dependentSchemas")
+
+
+def format_request(
+    system_prompt: str, messages: Iterable[Message], tools: Mapping[str, ToolSpec] | Iterable[ToolSpec]
+) -> Json:
+    """The request for one turn, made of fresh objects. It has no opaque fields: see `with_opaque`."""
+    formatted = [{"role": "system", "content": [_text_block(system_prompt)]}] if system_prompt else []
+    formatted += [entry for message in messages if (entry := format_message(message))]
+    request: Json = {"messages": formatted}
+    if offered := [
+        json.loads(tool._once(tool_json)) for tool in (tools.values() if isinstance(tools, Mapping) else tools)
+    ]:
+        request["tools"] = offered
+    return request
+
+
+def format_message(message: Message) -> Json | None:
+    """None for an assistant message with nothing to say, which some servers refuse ever after."""
+    if isinstance(message, ToolResultMessage):
+        return {"role": "tool", "tool_call_id": message.tool_call_id, "content": _blocks(message.content)}
+    if calls := calls_of(message):
+        return {"role": "assistant", "content": message.text or None, "tool_calls": [_call(call) for call in calls]}
+    blocks = _blocks(message.content)
+    if isinstance(message, AssistantMessage) and not any(block.get("text", "image").strip() for block in blocks):
+        return None
+    return {"role": message.role, "content": blocks}
+
+
+def _text_block(text: str) -> Json:
+    return {"type": "text", "text": text}
+
+
+def _blocks(content: Iterable[Content]) -> list[Json]:
+    blocks = []
+    for block in content:
+        if isinstance(block, TextContent):
+            blocks.append(_text_block(block.text))
+        elif isinstance(block, ImageContent):
+            url = block.url or f"data:{block.mime_type};base64,{block.data}"
+            blocks.append({"type": "image_url", "image_url": {"url": url}})
+    return blocks
+
+
+def _call(call: AgentToolCall) -> Json:
+    # A name that the model made up stays in history, where it must not get every later request refused.
+    name = _NOT_IN_A_NAME.sub("_", call.name)[:64] or "unknown"
+    return {"id": call.id, "type": "function", "function": {"name": name, "arguments": to_json(call.arguments)}}
+
+
+def tool_json(tool: ToolSpec) -> str:
+    schema = tool.input_schema  # a fresh copy
+    schema.setdefault("type", "object")
+    # At the top only: further down, empty `properties` make llama.cpp's grammar allow nothing but `{}`.
+    schema.setdefault("properties", {})
+    for array in arrays_in(schema):
+        array.setdefault("items", {})
+    function = {"name": tool.name, "description": tool.description, "parameters": schema}
+    return to_json({"type": "function", "function": function})
+
+
+def arrays_in(root: Any) -> Iterator[Json]:
+    """The parts of a schema that describe an array, and not those that only look so, such as a default value."""
+    pending: list[Any] = [root]
+    while pending:
+        schema = pending.pop()
+        if not isinstance(schema, dict):
+            continue
+        kinds = schema["type"] if isinstance(schema.get("type"), list) else [schema.get("type")]
+        if "array" in kinds:
+            yield schema
+        for keyword, value in schema.items():
+            if isinstance(value, list) and keyword in _SCHEMA_LISTS:
+                pending += value
+            elif isinstance(value, dict) and keyword in _SCHEMA_MAPS:
+                pending += value.values()
+            elif keyword in _ONE_SCHEMA:
+                pending.append(value)
+
+
+def blocks_of(content: Any) -> list[Any]:
+    """A formatted message's content as a list, whichever way it was written."""
+    if isinstance(content, str):
+        return [_text_block(content)] if content else []
+    return [_text_block(part) if isinstance(part, str) else part for part in content or ()]
+
+
+def text_in(content: Any) -> str:
+    if isinstance(content, str):
+        return content
+    return "\n".join([block["text"] for block in blocks_of(content) if block.get("type") == "text"])
+
+
+def with_opaque(entry: Json, message: AssistantMessage) -> Json:
+    """A copy of `message`'s formatted `entry` with all that its provider wants back."""
+    opaque = message.opaque
+    entry = opaque | entry
+    if thinking := opaque.get("content"):
+        entry["content"] = thinking + [block for block in blocks_of(entry["content"]) if block not in thinking]
+    if extras := {call.id: extra for call in calls_of(message) if (extra := call.opaque)}:
+        entry["tool_calls"] = [extras.get(call.get("id"), {}) | call for call in entry["tool_calls"]]
+    return entry
+
+
+def sources_of(entries: Sequence[Any], history: Sequence[Message]) -> list[Message | None]:
+    """For each entry of a request that user code made, the assistant or tool message that it stands for.
+
+    A formatter may copy, drop, add and reword entries, so they are known by their call ids, or else their text.
+    Where those repeat, the arguments decide, and then the order from the end, as it is the start that gets dropped.
+    """
+    known: dict[object, list[Message]] = {}
+    for message in history:
+        if isinstance(message, ToolResultMessage):
+            known.setdefault(("tool", message.tool_call_id), []).append(message)
+        elif isinstance(message, AssistantMessage):
+            known.setdefault(("assistant", tuple(call.id for call in calls_of(message)) or message.text), []).append(
+                message
+            )
+    return [_take(known, entry) for entry in reversed(entries)][::-1]
+
+
+def _take(known: dict[object, list[Message]], entry: Any) -> Message | None:
+    try:
+        calls = entry.get("tool_calls") or ()
+        mark = entry.get("tool_call_id") or tuple(call["id"] for call in calls) or text_in(entry.get("content"))
+        candidates = known.get((entry["role"], mark))
+        if not candidates:
+            return None
+        if calls and len(candidates) > 1:
+            wanted = [call["function"] for call in calls]
+            for index in reversed(range(len(candidates))):
+                if [_call(call)["function"] for call in calls_of(candidates[index])] == wanted:
+                    return candidates.pop(index)
+        return candidates.pop()
+    except (AttributeError, KeyError, TypeError):  # a format of the user's own, which is theirs to fill
+        return None
+
+
+def well_formed(text: str) -> str:
+    """`text` with split surrogate pairs joined and lone surrogates replaced, so that UTF-8 can hold it."""
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")

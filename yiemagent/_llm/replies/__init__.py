@@ -1,0 +1,1 @@
+"""Replies, whole or streamed, read into one assistant message."""

@@ -1,0 +1,87 @@
+"""A call's name and arguments as a model wrote them. Only what has one reading is repaired."""
+
+import json
+import math
+import re
+from collections.abc import Container
+from typing import Any
+
+from ..._base.jsonable import to_jsonable
+from ...limits import MAX_NESTING
+
+DECODER = json.JSONDecoder(strict=False)  # a raw line break inside a string has one reading
+
+_TOO_DEEP = f"they are nested more than {MAX_NESTING} levels deep"
+_SLIPS = (
+    r'(?s)(?P<string>"(?:[^"\\]|\\.)*+(?:"|\\?\Z))'  # passed over, so that nothing inside one is touched
+    r"|'(?P<single>[^'\\]*+)'|\b(?P<python>True|False|None)\b"
+    r"|(?<=[^\s,\[{:])\s*+,(?=\s*+[}\]])"  # a last comma
+    r"|\A\{\}\s*+(?=\{)"  # a server's placeholder, ahead of the real arguments
+    r"|(?<=\})(?:\s*+(?:<\|\w+\|>|</tool_call>|</function>))++\Z"  # the markup that ended the call
+)
+
+
+def read_name(name: str, offered: Container[str]) -> str:
+    if name in offered:
+        return name
+    bare = re.sub(r"\A(functions|default_api)[.:]|:\d+\Z", "", name.partition("<|")[0].strip())
+    return bare if bare in offered else name
+
+
+def read_arguments(given: Any) -> dict[str, Any]:
+    """Fresh arguments from text or from a parsed value. Raises `ValueError`, with the reason for the model."""
+    value = given
+    for _ in range(3):  # servers have encoded what was encoded already
+        if isinstance(value, str):
+            value = _parse(value)
+    if value is None:
+        return {}
+    if not isinstance(value, dict):
+        raise ValueError("they must be one JSON object, with the parameters' names as its keys")
+    _check(value)
+    if value is not given:
+        return value
+    try:
+        return dict(to_jsonable(value))
+    except (TypeError, RecursionError):
+        raise ValueError("they hold a value that is not JSON") from None
+
+
+def _parse(text: str) -> Any:
+    text = text.strip()
+    if text.startswith("```") and text.endswith("```") and len(text) >= 6:
+        text = re.sub(r"\A[A-Za-z]*(?=[\s{])", "", text.strip("`")).strip()
+    if not text:
+        return None
+    try:
+        try:
+            return DECODER.decode(text)
+        except json.JSONDecodeError:
+            return DECODER.decode(re.sub(_SLIPS, _mend, text))
+    except RecursionError:
+        raise ValueError(_TOO_DEEP) from None
+    except ValueError as error:
+        shown = text if len(text) <= 200 else text[:200] + "..."
+        raise ValueError(f"they are not valid JSON ({error}): {shown}") from None
+
+
+def _mend(slip: re.Match[str]) -> str:
+    if slip["single"] is not None:
+        return json.dumps(slip["single"])
+    return slip["string"] or {"True": "true", "False": "false", "None": "null"}.get(slip["python"], "")
+
+
+def _check(arguments: dict[str, Any]) -> None:
+    level: list[Any] = [arguments]
+    for _ in range(MAX_NESTING):
+        below = {}  # by identity, so that a value that contains itself cannot multiply
+        for container in level:
+            for value in container.values() if isinstance(container, dict) else container:
+                if isinstance(value, dict | list | tuple):
+                    below[id(value)] = value
+                elif isinstance(value, float) and not math.isfinite(value):
+                    raise ValueError("they hold NaN or an infinite number, which JSON does not allow")
+        if not below:
+            return
+        level = list(below.values())
+    raise ValueError(_TOO_DEEP)

@@ -1,0 +1,218 @@
+"""A reply as it is being put together, and the parts that whole replies and streams share."""
+
+import re
+from itertools import pairwise
+from typing import Any
+
+from attrs import define, field
+
+from ...limits import MAX_REPLY_BYTES
+from ...models import NO_USAGE, LLMUsage
+from ..failures import BadReply, ReportedFailure
+from ..formats.request import Json
+
+# Readable reasoning, under the names that servers give it. A server that sends two repeats itself.
+REASONING_FIELDS = ("reasoning_content", "reasoning", "reasoning_text", "thinking")
+SEALED_FIELDS = ("reasoning_details", "reasoning_opaque", "thinking_blocks", "extra_content")
+CALL_FIELDS = ("extra_content", "thought_signature", "provider_specific_fields")
+CUT_OFF = ("length", "max_tokens", "max_output_tokens", "model_length", "model_context_window_exceeded")
+USUAL_FINISHES = ("stop", "tool_calls", "")
+
+_STRUCTURE = re.compile(r'\\.?|["{}]', re.DOTALL)
+
+
+def join_surrogates(text: str) -> str:
+    """A stream may part the two halves of a character."""
+    return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass")
+
+
+@define
+class Fragments:
+    """A call's arguments in a stream. Each part is scanned once at most, however often `is_whole` is asked."""
+
+    parts: list[str] = field(factory=list)
+    _scanned: int = 0
+    _depth: int = 0
+    _in_string: bool = False
+    _escaped: bool = False
+    _closed: bool = False
+
+    def is_whole(self) -> bool:
+        """Whether they end where an object closes."""
+        for part in self.parts[self._scanned :]:
+            marks, self._escaped = _STRUCTURE.findall(part, self._escaped), False
+            for mark in marks:
+                if mark[0] == "\\":
+                    self._escaped = len(mark) == 1
+                elif mark == '"':
+                    self._in_string = not self._in_string
+                elif not self._in_string:
+                    self._depth += 1 if mark == "{" else -1
+            if end := part.rstrip()[-1:]:
+                self._closed = end == "}"
+        self._scanned = len(self.parts)
+        return self._closed and not (self._depth or self._in_string)
+
+    def text(self) -> str:
+        parts = self.parts
+        # Some servers send all that they have so far, each time.
+        if (
+            parts
+            and all(later.startswith(part) for part, later in pairwise(parts))
+            and Fragments(parts[-1:]).is_whole()
+        ):
+            return parts[-1]
+        return join_surrogates("".join(parts))
+
+
+@define
+class DraftCall:
+    id: str = ""
+    name: str = ""
+    arguments: Any = None  # text or a parsed value
+    opaque: Json = field(factory=dict)
+    error: str | None = None
+    # In a stream:
+    fragments: Fragments | None = None
+    index: object = None
+    ids_vary: bool = False  # the server gives each fragment a new one
+
+    def written(self) -> Any:
+        return self.fragments.text() if self.fragments else self.arguments
+
+    def add(self, text: str) -> None:
+        if text:
+            self.fragments = self.fragments or Fragments()
+            self.fragments.parts.append(text)
+
+    def is_empty(self) -> bool:
+        return not (self.fragments or self.arguments)
+
+    def is_whole(self) -> bool:
+        return self.fragments.is_whole() if self.fragments else self.arguments is not None
+
+    def is_placeholder(self) -> bool:
+        """Whether all that has come is the `{}` that some servers send ahead of the real arguments."""
+        return self.fragments is not None and self.fragments.parts == ["{}"]
+
+
+@define
+class Choice:
+    """One of a reply's alternatives; nearly always the only one."""
+
+    # Text and reasoning, each with whether it is reasoning, that the reader has not taken yet.
+    unread: list[tuple[bool, str]] = field(factory=list)
+    has_text: bool = False
+    calls: list[DraftCall] = field(factory=list)
+    by_index: dict[object, DraftCall] = field(factory=dict)
+    # A stream's pieces of each opaque field, or a whole reply's one piece.
+    pieces: dict[str, list[Any]] = field(factory=dict)
+    finish: str = ""
+    refused: bool = False
+    numbered: bool = False
+    by_delta: bool = False  # its answer has begun to come in deltas
+
+    def say(self, text: str, *, reasoning: bool = False) -> None:
+        if text:
+            self.unread.append((reasoning, text))
+            self.has_text = self.has_text or not (reasoning or text.isspace())
+
+    def keep(self, name: str, piece: Any) -> None:
+        self.pieces.setdefault(name, []).append(piece)
+
+
+@define
+class Draft:
+    choices: dict[object, Choice] = field(factory=dict)
+    counts: Json = field(factory=dict)
+    labels: dict[str, str] = field(factory=dict)  # api, provider, model
+    streamed: bool = False
+    size: int = 0
+
+    def choice(self, index: object = 0) -> Choice:
+        return self.choices.get(index) or self.choices.setdefault(index, Choice())
+
+    def grow(self, size: int) -> None:
+        self.size += size
+        if self.size > MAX_REPLY_BYTES:
+            raise BadReply(f"sent a reply that is too large: the limit is {MAX_REPLY_BYTES:,} bytes")
+
+    def read_envelope(self, reply: Json) -> None:
+        """Take what stands beside the content. Usage comes first, as a failed call is paid for too."""
+        self.count(reply.get("usage"))
+        if "x_groq" in reply and isinstance(reply["x_groq"], dict):
+            self.read_envelope({name: reply["x_groq"].get(name) for name in ("usage", "error")})
+        if "done" in reply:
+            self.count({"prompt_tokens": reply.get("prompt_eval_count"), "completion_tokens": reply.get("eval_count")})
+        for name in ("api", "provider", "model"):
+            if (label := reply.get(name)) and isinstance(label, str):
+                self.labels[name] = label
+        if reply.get("error") or reply.get("error_message") or "error" in (reply.get("type"), reply.get("object")):
+            raise ReportedFailure(reply)
+
+    def count(self, usage: Any) -> None:
+        """Streams report running totals, some of them in parts, so a later figure replaces an earlier one."""
+        if usage and isinstance(usage, LLMUsage):
+            usage = {
+                "prompt_tokens": usage.input_tokens,
+                "completion_tokens": usage.output_tokens,
+                "cache_read_tokens": usage.cache_read_tokens,
+                "cache_write_tokens": usage.cache_write_tokens,
+            }
+        if usage and isinstance(usage := plain(usage), dict):
+            self.counts.update({name: value for name, value in usage.items() if value})
+
+    def usage(self) -> LLMUsage:
+        counts = self.counts
+        if not counts:
+            return NO_USAGE
+        details = counts.get("prompt_tokens_details") or counts.get("input_tokens_details")
+        if isinstance(details, dict):
+            counts = details | counts
+        # Anthropic alone leaves the cache out of its figure for input.
+        read, written = _first(counts, "cache_read_input_tokens"), _first(counts, "cache_creation_input_tokens")
+        given = _first(counts, "prompt_tokens", "inputTokens") or _first(counts, "input_tokens") + read + written
+        made = _first(counts, "completion_tokens", "outputTokens", "output_tokens")
+        if given and "prompt_tokens" in counts:  # Gemini and xAI bill reasoning that only the total shows
+            made = max(made, _first(counts, "total_tokens") - given)
+        return LLMUsage(
+            given,
+            made,
+            read or _first(counts, "cached_tokens", "prompt_cache_hit_tokens", "cache_read_tokens", "cacheReadTokens"),
+            written or _first(counts, "cache_write_tokens", "cacheWriteTokens"),
+        )
+
+
+def _first(counts: Json, *names: str) -> int:
+    for name in names:
+        value = counts.get(name)
+        if isinstance(value, str) and value.isdecimal() and len(value) < 16:
+            value = int(value)
+        if value is not None and type(value) in (int, float) and 0 < value < 1e15:
+            return int(value)
+    return 0
+
+
+def plain(value: Any) -> Any:
+    """An SDK's object as a dict, and anything else as it is."""
+    return value.model_dump() if type(value) is not dict and hasattr(value, "model_dump") else value
+
+
+def as_dict(value: Any, what: str) -> Json:
+    if not isinstance(value := plain(value), dict):
+        raise BadReply(f"sent {what} that is not an object", value)
+    return value
+
+
+def as_list(value: Any, what: str) -> list[Any]:
+    if value is None or isinstance(value, list | tuple):
+        return list(value or ())
+    if not isinstance(value, dict):
+        raise BadReply(f"sent {what} that are not a list", value)
+    return [value] if value else []
+
+
+def as_text(value: Any, what: str = "text") -> str:
+    if value is not None and not isinstance(value, str):
+        raise BadReply(f"sent {what} that is not a string", value)
+    return value or ""

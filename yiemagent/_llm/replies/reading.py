@@ -1,0 +1,242 @@
+"""From whatever an `llm_call` returned to deltas and one assistant message."""
+
+import inspect
+import random
+import string
+from collections.abc import Callable, Generator, Iterator
+from contextlib import suppress
+from typing import Any
+
+from attrs import define, evolve, field
+
+from ..._base.jsonable import to_jsonable
+from ..._base.logs import log
+from ...limits import MAX_BATCH_CALLS
+from ...messages import (
+    AgentToolCall,
+    AssistantMessage,
+    AssistantMessageToolCall,
+    Content,
+    ImageContent,
+    ReasoningContent,
+    TextContent,
+    ToolResultMessage,
+    calls_of,
+)
+from ...run import raise_if_aborted
+from ..attempt import Turn
+from ..failures import BadReply
+from .arguments import read_arguments, read_name
+from .draft import CUT_OFF, REASONING_FIELDS, USUAL_FINISHES, Choice, Draft, DraftCall
+from .stream import join_opaque, order_calls, read_chunk
+from .think_tags import Delta, TextReader
+from .whole import read_reply
+
+Reading = Generator[Delta, None, AssistantMessage]
+
+_REFUSED = ("refusal", "content_filter", "safety", "prohibited_content", "recitation", "sensitive")
+_FAILED = ("error", "fail", "malformed", "abort", "cancel", "insufficient", "timeout")
+_WHY_NOT_RUN = {
+    "length": "the reply was cut off by the token limit, so the call was not run. Make it again, shorter if you can",
+    "refusal": "the reply was stopped by the provider's filter, so the call was not run",
+}
+_random = random.SystemRandom()
+
+
+@define
+class Source:
+    """Who answers, and what its replies have taught us about it. Threads may share one: each write is whole."""
+
+    name: str  # for errors
+    origin: str
+    api: str = ""
+    secrets: tuple[str, ...] = field(default=(), repr=False)
+    # Fields that it called unsupported.
+    refuses: frozenset[str] = frozenset()
+    # Its last reply had `</think>` with no `<think>`.
+    begins_in_thought: bool = False
+
+
+def read(reply: Any, turn: Turn, source: Callable[[], Source]) -> Reading:
+    """Read a reply or a stream, and close the stream. `source` is asked late, as a wrapper may choose one late."""
+    draft = Draft()
+    reader = message = None
+    try:
+        if inspect.iscoroutine(reply) or (hasattr(reply, "__aiter__") and not isinstance(reply, Iterator)):
+            raise BadReply("returned an async result; use the blocking client, such as OpenAI and not AsyncOpenAI")
+        if isinstance(reply, AssistantMessage):
+            _read_message(reply, draft)
+        elif not isinstance(reply, Iterator):
+            read_reply(reply, draft)
+        else:
+            for chunk in reply:
+                raise_if_aborted(turn.run.signal)
+                read_chunk(chunk, draft)
+                reader = reader or _text_reader(turn, source())
+                for delta in _take_unread(draft, reader):
+                    yield delta
+                    raise_if_aborted(turn.run.signal)
+        raise_if_aborted(turn.run.signal)
+        reader = reader or _text_reader(turn, source())
+        message = _to_message(draft, reader, turn, source())
+    finally:
+        turn.usage = message.usage if message else draft.usage()
+        if isinstance(reply, Iterator) or inspect.iscoroutine(reply):
+            _close(reply)
+    yield from reader.deltas
+    return _keeping(reply, message) if isinstance(reply, AssistantMessage) else message
+
+
+def _close(stream: Any) -> None:
+    try:
+        if hasattr(stream, "close"):
+            stream.close()
+    except Exception:
+        log.exception("Could not close the model's stream")
+
+
+def _text_reader(turn: Turn, source: Source) -> TextReader:
+    tools = turn.tools if turn.read_leaked_calls and turn.options.get("tool_choice") != "none" else {}
+    return TextReader(tools, lambda: not turn.shown, wary=source.begins_in_thought)
+
+
+def _take_unread(draft: Draft, reader: TextReader) -> list[Delta]:
+    """Pass a stream's new words through `reader`. Those of its other choices wait for the end."""
+    for position, choice in enumerate(draft.choices.values()):
+        for is_reasoning, text in choice.unread:
+            draft.grow(len(text))
+            if position == 0:
+                (reader.think if is_reasoning else reader.feed)(text)
+        choice.unread.clear()
+    deltas, reader.deltas = reader.deltas, []
+    return deltas
+
+
+def _read_message(message: AssistantMessage, draft: Draft) -> None:
+    draft.read_envelope(
+        {name: getattr(message, name) for name in ("api", "provider", "model", "usage", "error_message")}
+    )
+    choice = draft.choice()
+    choice.finish = message.stop_reason
+    choice.say("\n".join(part.text for part in message.content if isinstance(part, ReasoningContent)), reasoning=True)
+    choice.say(message.text)
+    for call in calls_of(message):
+        choice.calls.append(DraftCall(call.id, call.name, call.arguments, to_jsonable(call.opaque), call.error))
+
+
+def _keeping(given: AssistantMessage, message: AssistantMessage) -> AssistantMessage:
+    """What only an `AssistantMessage` can bring."""
+    return evolve(
+        message,
+        content=(*message.content, *(part for part in given.content if isinstance(part, ImageContent))),
+        metadata=to_jsonable(given.metadata),
+        opaque=to_jsonable(given.opaque),
+        origin=given.origin or message.origin,
+    )
+
+
+def _one_choice(draft: Draft, turn: Turn) -> Choice:
+    """Some gateways split one reply over several choices. True alternatives must not all run."""
+    first, *others = draft.choices.values() or [Choice()]
+    if len(others) > MAX_BATCH_CALLS:
+        raise BadReply(f"sent more than {MAX_BATCH_CALLS:,} choices")
+    for other in others if turn.options.get("n") in (None, 1) else ():
+        if (other.has_text and (first.has_text or first.calls)) or (other.numbered and first.calls):
+            continue
+        known = [(call.name, call.written()) for call in first.calls]
+        first.calls += [call for call in other.calls if (call.name, call.written()) not in known]
+        first.unread += other.unread
+        first.has_text = first.has_text or other.has_text
+        first.pieces = other.pieces | first.pieces
+        first.finish = first.finish if first.finish in CUT_OFF else other.finish or first.finish
+    return first
+
+
+def _stop_reason(choice: Choice) -> str:
+    finish = choice.finish
+    if finish in USUAL_FINISHES and not choice.refused:
+        return "end_turn"
+    if finish in CUT_OFF:
+        return "length"
+    if choice.refused or finish.startswith(_REFUSED):
+        return "refusal"
+    if any(word in finish for word in _FAILED):
+        raise BadReply("gave up on its reply, with the reason", finish, retryable=True)
+    return "end_turn"
+
+
+def _to_message(draft: Draft, reader: TextReader, turn: Turn, source: Source) -> AssistantMessage:
+    choice = _one_choice(draft, turn)
+    stop_reason = _stop_reason(choice)
+    if choice.unread:
+        reader.think("".join([text for is_reasoning, text in choice.unread if is_reasoning]))
+        reader.feed("".join([text for is_reasoning, text in choice.unread if not is_reasoning]), last=True)
+    if draft.streamed:
+        order_calls(choice.calls)
+    calls = _to_calls(choice.calls, turn, stop_reason)
+    leaked = reader.finish((lambda call: _repeats(call, calls)) if calls else None)
+    calls = calls or _to_calls(leaked, turn, stop_reason)
+    text, reasoning = "".join(reader.text), "".join(reader.reasoning).strip()
+    if not calls and not text.strip():
+        raise _emptiness(stop_reason, reasoning)
+    if stop_reason != "length":
+        source.begins_in_thought = reader.began_in_thought
+    content: list[Content] = [ReasoningContent(reasoning)] if reasoning else []
+    if text:
+        content.append(TextContent(text))
+    opaque = join_opaque(choice, streamed=draft.streamed)
+    if opaque and not calls and not (turn.messages and isinstance(turn.messages[-1], ToolResultMessage)):
+        # Plain reasoning is wanted back only from exchanges with calls. Elsewhere it would just fill the window.
+        opaque = {name: value for name, value in opaque.items() if name not in REASONING_FIELDS}
+    facts: dict[str, Any] = {
+        "api": draft.labels.get("api") or source.api,
+        "provider": draft.labels.get("provider") or (turn.model.provider if turn.model else ""),
+        "model": draft.labels.get("model") or (turn.model.id if turn.model else ""),
+        "usage": draft.usage(),
+        "origin": source.origin,
+        "opaque": opaque,
+    }
+    if calls:
+        return AssistantMessageToolCall(content, tool_calls=calls, **facts)
+    return AssistantMessage(content, stop_reason=stop_reason, **facts)
+
+
+def _emptiness(stop_reason: str, reasoning: str) -> BadReply:
+    if stop_reason == "length":
+        return BadReply("reached its token limit before it gave any answer; raise max_tokens or shorten the prompt")
+    if stop_reason == "refusal":
+        return BadReply("refused the request or filtered the reply, and gave no text")
+    if reasoning:
+        return BadReply("sent reasoning and an empty answer", retryable=True)
+    return BadReply("sent an empty reply. Some servers do so when the prompt does not fit their window", retryable=True)
+
+
+def _repeats(leaked: DraftCall, calls: list[AgentToolCall]) -> bool:
+    with suppress(ValueError):
+        arguments = read_arguments(leaked.arguments)
+        return any(call.name == leaked.name and call.arguments == arguments for call in calls)
+    return False
+
+
+def _to_calls(drafts: list[DraftCall], turn: Turn, stop_reason: str) -> list[AgentToolCall]:
+    calls = []
+    ids = set()
+    for draft in drafts:
+        arguments, error = {}, _WHY_NOT_RUN.get(stop_reason) or draft.error
+        if not draft.name and draft.is_empty():
+            continue
+        if error is None:
+            try:
+                arguments = read_arguments(draft.written())
+            except ValueError as problem:
+                error = str(problem)
+        call_id = draft.id if draft.id.strip() and draft.id.isprintable() and draft.id not in ids else new_call_id()
+        ids.add(call_id)
+        name = read_name(draft.name, turn.tools)
+        calls.append(AgentToolCall(call_id, name, arguments, error=error, opaque=draft.opaque))
+    return calls
+
+
+def new_call_id() -> str:
+    """Nine letters and digits, the one form that every server accepts."""
+    return "".join(_random.choices(string.ascii_letters + string.digits, k=9))

@@ -1,0 +1,228 @@
+"""The chunks of a streamed reply: OpenAI's, Anthropic's and Ollama's."""
+
+from operator import attrgetter
+from typing import Any
+
+from ..failures import BadReply, ReportedFailure
+from ..formats.request import Json
+from .draft import Choice, Draft, DraftCall, as_dict, as_list, as_text, plain
+from .whole import read_block, read_call, read_finish, read_words
+
+_ANTHROPIC_EVENTS = ("message_", "content_block_", "ping")
+_NOT_YET = (None, "", "null")
+_CALL_SIZE = 64  # so that a stream of endless empty calls also meets the size cap
+
+
+def read_chunk(chunk: Any, draft: Draft) -> None:
+    draft.streamed = True
+    chunk = plain(chunk)
+    if isinstance(chunk, str):
+        draft.choice().say(chunk)
+        return
+    if isinstance(chunk, list) and chunk and isinstance(chunk[0], dict) and chunk[0].get("error"):
+        raise ReportedFailure(chunk[0])
+    if not isinstance(chunk, dict):
+        raise BadReply("streamed something that is not a chunk of a chat reply", chunk)
+    draft.read_envelope(chunk)
+    if "choices" in chunk:
+        for given in as_list(chunk["choices"], "choices"):
+            _read_delta(as_dict(given, "a choice"), draft)
+    elif isinstance(kind := chunk.get("type"), str) and kind.startswith(_ANTHROPIC_EVENTS):
+        _read_anthropic_event(kind, chunk, draft)
+    elif "message" in chunk or "delta" in chunk:
+        _read_delta(chunk, draft)
+
+
+def ends_reply(chunk: Any) -> bool:
+    """Whether the chunk shows that the model has finished, so that losing the rest of the stream loses no word."""
+    if not isinstance(chunk, dict):
+        return False
+    if isinstance(choices := chunk.get("choices"), list):
+        # Some gateways spell "not yet" as a string.
+        return any(isinstance(choice, dict) and choice.get("finish_reason") not in _NOT_YET for choice in choices)
+    delta = chunk.get("delta")
+    return chunk.get("done") is True or (isinstance(delta, dict) and bool(delta.get("stop_reason")))
+
+
+def _read_delta(given: Json, draft: Draft) -> None:
+    index = given.get("index")
+    choice = draft.choice(index if isinstance(index, int) else 0)
+    choice.numbered = bool(index)
+    draft.count(given.get("usage"))
+    read_finish(given, choice)
+    # A server that sends both repeats the whole reply so far in `message`.
+    delta = given.get("message") if given.get("delta") is None and not choice.by_delta else given.get("delta")
+    if not delta:
+        return
+    read_words(delta := as_dict(delta, "a delta"), choice)
+    choice.by_delta = choice.by_delta or bool(given.get("delta") and (choice.has_text or delta.get("tool_calls")))
+    if fragments := delta.get("tool_calls") or delta.get("function_call"):
+        for fragment in as_list(fragments, "tool calls"):
+            _join_call(as_dict(fragment, "a tool call"), choice, draft)
+
+
+def _join_call(fragment: Json, choice: Choice, draft: Draft) -> None:
+    part = read_call(fragment)
+    index = fragment.get("index") if isinstance(fragment.get("index"), int | str) else None
+    call = _likely_call(part, index, choice)
+    if call is None or _starts_another(call, part, numbered=index is not None):
+        if not (part.id or part.name or part.arguments):
+            return
+        call = DraftCall(index=index)
+        choice.calls.append(call)
+        draft.grow(_CALL_SIZE)
+    choice.by_index[index] = call
+    call.ids_vary = call.ids_vary or _ids_differ(call, part)
+    if part.id and not call.id:
+        call.id = part.id
+        choice.by_index["id", part.id] = call
+    if part.name and part.name != call.name:
+        call.name = part.name if part.name.startswith(call.name) else call.name + part.name
+    call.opaque.update(part.opaque)
+    if isinstance(part.arguments, str):
+        _add_arguments(call, part.arguments)
+        draft.grow(len(part.arguments) + len(part.name))
+    elif part.arguments is not None:
+        call.arguments = part.arguments or call.arguments
+
+
+def _likely_call(part: DraftCall, index: object, choice: Choice) -> DraftCall | None:
+    """The call that a fragment belongs to, unless it starts another."""
+    by_id, latest = choice.by_index.get(("id", part.id)), choice.calls[-1] if choice.calls else None
+    if index is None:
+        return by_id or latest
+    if call := choice.by_index.get(index):
+        return by_id if by_id and call.id != part.id and not part.name else call
+    # A server that numbers the fragments, not the calls.
+    call = None if part.name else by_id if part.id else latest
+    return call if call and not call.is_whole() else None
+
+
+def _ids_differ(call: DraftCall, part: DraftCall) -> bool:
+    return bool(part.id and call.id) and part.id != call.id
+
+
+def _starts_another(call: DraftCall, part: DraftCall, *, numbered: bool) -> bool:
+    if not part.name or not call.name:
+        return False
+    if part.name != call.name:  # else it is the rest of the name
+        return _ids_differ(call, part) or not call.is_empty() or (not numbered and bool(part.arguments))
+    if _ids_differ(call, part):
+        # Some servers give every fragment the name and a new id.
+        if not part.arguments:
+            return not call.ids_vary
+        return _opens(part.arguments) and (call.is_whole() or not (call.ids_vary or call.is_empty()))
+    # The same name, and no id that tells them apart: only a second whole object is a second call.
+    if not call.is_whole():
+        return False
+    if not part.arguments:
+        return not numbered and not part.id
+    if not _opens(part.arguments) or call.is_placeholder():
+        return False
+    return part.arguments != call.written() or not (numbered or part.id)
+
+
+def _opens(arguments: Any) -> bool:
+    return not isinstance(arguments, str) or arguments.lstrip().startswith(("{", "null", '"{', "```"))
+
+
+def _add_arguments(call: DraftCall, text: str) -> None:
+    if call.is_placeholder() and text.strip():
+        call.fragments = None
+    elif text.startswith("{") and call.is_whole() and (text == "{}" or text == call.written()):
+        return  # said once more at the end
+    call.add(text)
+
+
+def order_calls(calls: list[DraftCall]) -> None:
+    """Calls may begin out of turn. Their numbers give the order, if each has its own."""
+    if len({call.index for call in calls if isinstance(call.index, int)}) == len(calls):
+        calls.sort(key=attrgetter("index"))
+
+
+def _read_anthropic_event(kind: str, event: Json, draft: Draft) -> None:
+    choice = draft.choice()
+    index = event.get("index") if isinstance(event.get("index"), int) else None
+    if kind == "message_start":
+        draft.read_envelope(as_dict(event.get("message"), "a message"))
+    elif kind == "message_delta":
+        read_finish(as_dict(event.get("delta") or {}, "a delta"), choice)
+    elif kind == "content_block_start":
+        calls = len(choice.calls)
+        read_block(event.get("content_block"), choice)
+        draft.grow(_CALL_SIZE)
+        if len(choice.calls) > calls:
+            choice.by_index[index] = choice.calls[-1]
+    elif kind == "content_block_delta":
+        delta = as_dict(event.get("delta"), "a delta")
+        choice.say(as_text(delta.get("text")))
+        choice.say(as_text(delta.get("thinking"), "reasoning"), reasoning=True)
+        if delta.get("type") in ("thinking_delta", "signature_delta"):
+            choice.keep("content", {name: as_text(delta.get(name)) for name in ("type", "thinking", "signature")})
+        if (text := as_text(delta.get("partial_json"), "arguments")) and index in choice.by_index:
+            choice.by_index[index].add(text)
+            draft.grow(len(text))
+
+
+def join_opaque(choice: Choice, *, streamed: bool) -> Json:
+    """Each opaque field as the server would have sent it in a whole reply."""
+    opaque: Json = {}
+    for name, pieces in choice.pieces.items():
+        if name == "content":
+            opaque[name] = _join_blocks(pieces) if streamed else pieces
+        elif all(isinstance(piece, str) for piece in pieces):
+            opaque[name] = "".join(pieces)
+        elif streamed and all(isinstance(piece, list) for piece in pieces):
+            opaque[name] = _join_details([part for piece in pieces for part in piece])
+        else:
+            opaque[name] = pieces[-1]
+    return opaque
+
+
+def _join_blocks(pieces: list[Json]) -> list[Json]:
+    groups: list[list[Json]] = []
+    for piece in pieces:
+        in_parts = isinstance(piece.get("thinking"), list)  # Mistral sends a block for each token
+        if groups and (
+            piece["type"].endswith("_delta") or (in_parts and isinstance(groups[-1][0].get("thinking"), list))
+        ):
+            groups[-1].append(piece)
+        elif not piece["type"].endswith("_delta"):
+            groups.append([piece])
+    blocks = []
+    for group in groups:
+        block = dict(group[0])
+        if isinstance(block.get("thinking"), list):
+            parts = [part for piece in group if isinstance(piece["thinking"], list) for part in piece["thinking"]]
+            block["thinking"] = _join_details(parts)
+        elif len(group) > 1:
+            block |= {name: _joined(group, name) for name in ("thinking", "signature")}
+        blocks.append(block)
+    return blocks
+
+
+def _join_details(parts: list[Any]) -> list[Any]:
+    """Neighbours of one type and index are pieces of one text, and its signature comes with the last of them."""
+    groups: list[list[Any]] = []
+    for part in parts:
+        last = groups[-1][-1] if groups else None
+        if (
+            isinstance(part, dict)
+            and isinstance(last, dict)
+            and part.get("type") in ("text", "thinking", "reasoning.text", "reasoning.summary")
+            and (part.get("type"), part.get("index")) == (last.get("type"), last.get("index"))
+            and not last.get("signature")
+        ):
+            groups[-1].append(part)
+        else:
+            groups.append([part])
+    return [group[0] if len(group) == 1 else _merged(group) for group in groups]
+
+
+def _merged(group: list[Json]) -> Json:
+    merged = group[0] | {name: value for part in group for name, value in part.items() if value}
+    return merged | {name: _joined(group, name) for name in ("text", "summary", "thinking") if merged.get(name)}
+
+
+def _joined(group: list[Json], name: str) -> str:
+    return "".join([part[name] for part in group if isinstance(part.get(name), str)])

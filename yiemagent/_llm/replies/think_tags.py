@@ -1,0 +1,285 @@
+"""A reply's text, parted as it arrives from the reasoning and the tool calls that a server left in it.
+
+Text is let through at once, except for what may yet turn out to be a tag, and all that follows the start of a call.
+"""
+
+import re
+from collections.abc import Callable, Mapping
+
+from ...messages import ReasoningContent, TextContent
+from ...models import ToolSpec
+from .draft import DraftCall, join_surrogates
+from .leaked_calls import OPENERS, may_be_bare, read_bare, read_leaked
+
+Delta = TextContent | ReasoningContent
+
+_THINK_TAGS = {
+    "<think>": "</think>",
+    "<thinking>": "</thinking>",
+    "<thought>": "</thought>",
+    "<seed:think>": "</seed:think>",
+    "[THINK]": "[/THINK]",
+    "◁think▷": "◁/think▷",
+    "<|channel>thought": "<channel|>",
+    "<|channel|>analysis<|message|>": "<|end|>",
+    # What gpt-oss puts between its thought and its answer holds nothing, so it has no closer.
+    "<|start|>assistant": "",
+    "<|channel|>final<|message|>": "",
+}
+_THINK_TAG = re.compile("|".join(map(re.escape, _THINK_TAGS)))
+_TAG_START = re.compile(r"[<\[◁]")
+_SPACE = re.compile(r"\s+")
+_MARKERS = (*OPENERS, "<think>", "</think>")
+_TOKEN = re.compile("|".join(["`+", "~{3,}", *map(re.escape, _MARKERS)]))
+_PREFIXES = frozenset(
+    tag[:length] for tag in (*_MARKERS, *_THINK_TAGS, *_THINK_TAGS.values()) for length in range(1, len(tag))
+)
+_LONGEST = max(map(len, _PREFIXES))
+_MAX_TRIES = 4096  # each try may scan the rest of the text
+
+
+def _settled(text: str) -> int:
+    """How much of `text` no later piece can make part of a tag or of a longer fence."""
+    for start in _TAG_START.finditer(text, max(len(text) - _LONGEST, 0)):
+        if text[start.start() :] in _PREFIXES:
+            return start.start()
+    return max(len(text.rstrip("`~")), len(text) - 64)
+
+
+class _Prose:
+    """Follows Markdown far enough to tell a tag that is meant from one that is quoted."""
+
+    def __init__(self) -> None:
+        self._fence = ""
+        self._span = ""
+        self._line = ""  # the start and the end of the current line so far
+        self._mentioned = False
+
+    def find(self, text: str, at: int, end: int) -> re.Match[str] | None:
+        """Move on to the next call or lone `</think>` that is not quoted, or else to `end`."""
+        for token in _TOKEN.finditer(text, at, end):
+            self.skip(text[at : token.start()])
+            if self._is_meant(token[0]):
+                return token
+            self.skip(token[0])
+            at = token.end()
+        self.skip(text[at:end])
+        return None
+
+    def skip(self, text: str) -> None:
+        _, newline, rest = text.rpartition("\n")
+        if newline:
+            self._line = self._span = ""
+        line = self._line + rest
+        self._line = line if len(line) <= 80 else line[:8] + line[-72:]
+
+    def after_call(self) -> None:
+        self._line = ""
+
+    def _is_meant(self, token: str) -> bool:
+        before = self._line
+        if token[0] in "`~":
+            self._mark_code(token, starts_line=not before.strip(" \t>-*.0123456789"))
+            return False
+        if self._fence or self._span:
+            return False
+        if token == "<think>":
+            self._mentioned = True
+            return False
+        if token == "</think>":
+            return not self._mentioned and (not before.strip() or before[-1] not in " \"'“‘(")
+        if not before.strip():
+            return len(before.expandtabs(4)) < 4  # any further in, it is a code block
+        if before.lstrip().startswith(">"):
+            return False
+        if before[-1] == ":" or (before[-1].isascii() and before[-1].isalnum()):  # prose would set a quotation off
+            return True
+        return before.rstrip()[-1] in ".!?。！？" and not before.rstrip().endswith(("e.g.", "i.e."))
+
+    def _mark_code(self, run: str, *, starts_line: bool) -> None:
+        if self._fence:
+            self._fence = "" if run.startswith(self._fence) and (starts_line or self._span == run) else self._fence
+            self._span = self._span if self._fence else ""
+        elif self._span:
+            self._span = "" if run == self._span else self._span
+        elif len(run) >= 3 and (starts_line or run[0] == "`"):
+            self._fence = self._span = run  # the span lets it close on the line that opened it
+        elif run[0] == "`":
+            self._span = run
+
+
+class TextReader:
+    """`feed` it each piece and `finish` it. Both add to `deltas`, which the caller empties.
+
+    Some templates put `<think>` into the prompt, so that only a later `</think>` shows the start to be reasoning.
+    `may_retract()` says whether text already let through may still be taken back. With `wary`, none is let through
+    before that tag or the end.
+    """
+
+    def __init__(self, tools: Mapping[str, ToolSpec], may_retract: Callable[[], bool], *, wary: bool = False) -> None:
+        self.deltas: list[Delta] = []
+        self.text: list[str] = []
+        self.reasoning: list[str] = []
+        self.began_in_thought = False
+        self._tools = tools
+        self._may_retract = may_retract
+        self._wary = wary
+        self._prose = _Prose()
+        self._at_start = True
+        self._thought_over = False
+        self._closer = ""  # the tag that ends the thought which we are in
+        self._thought_end = ""  # the last two characters of that thought
+        self._pending = ""  # not looked at yet, from `_at` on
+        self._at = 0
+        self._kept: list[str] = []  # looked at, and not let through yet
+        self._held: list[str] = []  # from the first thing that looks like a call
+
+    def think(self, text: str) -> None:
+        if text:
+            self._wary = False
+            self.reasoning.append(text)
+            self.deltas.append(ReasoningContent(text))
+
+    def feed(self, piece: str, *, last: bool = False) -> None:
+        if self._held:
+            self._held.append(piece)
+            return
+        self._pending, self._at = self._pending[self._at :] + piece, 0
+        while self._at < len(self._pending) and not self._held:
+            step = self._read_thought if self._closer else self._read_start if self._at_start else self._read_text
+            if not step(last):
+                break
+
+    def finish(self, native: Callable[[DraftCall], bool] | None = None) -> list[DraftCall]:
+        """The calls found in the text. If the server parsed calls itself, `native` knows those that repeat one."""
+        self.feed("", last=True)
+        calls = self._read_held(native) if self._held else []
+        self._say("".join(self._kept))
+        return calls
+
+    def _read_start(self, last: bool) -> bool:
+        if space := _SPACE.match(self._pending, self._at):
+            self._at = space.end()
+            if not self._thought_over:
+                self._kept.append(space[0])
+                self._prose.skip(space[0])
+        if tag := _THINK_TAG.match(self._pending, self._at):
+            self._closer, self._at, self._kept, self._wary = _THINK_TAGS[tag[0]], tag.end(), [], False
+            return True
+        text = self._pending[self._at :]
+        bare = text.startswith("{") and may_be_bare(text, self._tools)
+        if not text or (not last and (text in _PREFIXES or bare is None)):
+            return False
+        self._at_start = False
+        if bare:
+            self._pending, self._at, self._held = "", 0, [text]
+        return True
+
+    def _read_thought(self, last: bool) -> bool:
+        text, start = self._pending, self._at
+        found = text.find(self._closer, start)
+        self._at = found if found >= 0 else len(text) if last else max(_settled(text), start)
+        thought = text[start : self._at]
+        self.think(thought if self.reasoning else thought.lstrip())
+        self._thought_end = (self._thought_end + thought)[-2:]
+        if found < 0:
+            return False
+        self._at += len(self._closer)
+        if self._thought_end == " `":  # the thought quotes the tag, and goes on
+            self.think(self._closer)
+        else:
+            self._end_thought()
+        self._thought_end = ""
+        return True
+
+    def _end_thought(self) -> None:
+        self._closer, self._thought_over, self._prose, self._kept, self._wary = "", True, _Prose(), [], False
+        self._at_start = not self.text
+
+    def _read_text(self, last: bool) -> bool:
+        text, self._at = self._pending[self._at :], 0
+        end = len(text) if last else _settled(text)
+        at = 0
+        while (token := self._prose.find(text, at, end)) and not self._matters(token[0]):
+            self._prose.skip(token[0])
+            at = token.end()
+        self._kept.append(text[: token.start() if token else end])
+        if token is None:
+            self._pending = text[end:]
+            if not last and text[:end].strip():
+                self._let_through()
+        elif token[0] == "</think>":
+            self._pending = text[token.end() :]
+            self._take_as_thought()
+        else:
+            self._pending, self._held = "", [text[token.start() :]]
+            if not last:
+                self._let_through()
+        return token is not None
+
+    def _matters(self, token: str) -> bool:
+        return not self._thought_over if token == "</think>" else bool(self._tools)
+
+    def _let_through(self) -> None:
+        """Space at the end stays back, as a call may follow. So does half of a surrogate pair."""
+        if not self._wary:
+            text = "".join(self._kept)
+            end = len(text.rstrip()) - ("\ud800" <= text[-1:] <= "\udbff")
+            self._kept = [text[end:]]
+            self._say(text[:end])
+
+    def _say(self, text: str) -> None:
+        if text:
+            self.text.append(text := join_surrogates(text))
+            self.deltas.append(TextContent(text))
+
+    def _take_as_thought(self) -> None:
+        self.began_in_thought = True
+        if self.text and self._may_retract():
+            self._kept[:0] = self.text
+            self.text = []
+            self.deltas[:] = [delta for delta in self.deltas if isinstance(delta, ReasoningContent)]
+        self.think("".join(self._kept).strip())
+        self._end_thought()
+
+    def _read_held(self, native: Callable[[DraftCall], bool] | None) -> list[DraftCall]:
+        text, self._held = "".join(self._held), []
+        calls, at = read_bare(text, self._tools) if text.startswith("{") else ([], 0)
+        spans = [(0, at, calls)] if calls else []
+        for _ in range(_MAX_TRIES):
+            if (token := self._prose.find(text, at, len(text))) is None:
+                break
+            if token[0] == "</think>" and not self._thought_over:  # so those calls were only considered
+                self._kept.append(text[: token.start()])
+                self._take_as_thought()
+                self.feed(text[token.end() :], last=True)
+                return self._read_held(native) if self._held else []
+            calls, end = read_leaked(text, token.start(), self._tools) if token[0] in OPENERS else ([], 0)
+            if calls:
+                spans.append((token.start(), end, calls))
+                self._prose.after_call()
+            else:
+                self._prose.skip(token[0])
+            at = max(end, token.end())
+        if not spans or not self._are_meant(text, spans[0][0], spans[-1][1]):
+            self._kept.append(text)
+            return []
+        wanted = native or (lambda call: call.name in self._tools)
+        return self._cut_out(text, [span for span in spans if all(map(wanted, span[2]))], run=native is None)
+
+    def _are_meant(self, text: str, start: int, end: int) -> bool:
+        """Calls end a reply or open it. With prose on both sides, or running on from them, they are on show."""
+        if not (after := text[end:]).strip():
+            return True
+        opens = not (self.text or "".join(self._kept).strip() or text[:start].strip())
+        return opens and after.lstrip(" \t\r").startswith("\n")
+
+    def _cut_out(self, text: str, spans: list[tuple[int, int, list[DraftCall]]], *, run: bool) -> list[DraftCall]:
+        if not spans:
+            self._kept.append(text)
+            return []
+        first = ("".join(self._kept) + text[: spans[0][0]]).rstrip()
+        starts = [start for start, _, _ in spans[1:]] + [len(text)]
+        rest = [part for (_, end, _), start in zip(spans, starts, strict=True) if (part := text[end:start].strip())]
+        self._kept = ["\n".join([first, *rest] if first or self.text else rest)]
+        return [call for _, _, calls in spans for call in calls] if run else []

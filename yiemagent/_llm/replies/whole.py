@@ -1,0 +1,134 @@
+"""Whole replies, in each form that an `llm_call` may return."""
+
+from typing import Any
+
+from ..._base.jsonable import to_jsonable
+from ..failures import BadReply, ReportedFailure
+from ..formats.request import Json
+from .draft import (
+    CALL_FIELDS,
+    CUT_OFF,
+    REASONING_FIELDS,
+    SEALED_FIELDS,
+    USUAL_FINISHES,
+    Choice,
+    Draft,
+    DraftCall,
+    as_dict,
+    as_list,
+    as_text,
+    plain,
+)
+
+_MESSAGE_KEYS = ("content", "tool_calls", "function_call", "refusal")
+
+
+def read_reply(reply: Any, draft: Draft) -> None:
+    reply = plain(reply)
+    if isinstance(reply, str):
+        draft.choice().say(reply)
+        return
+    if isinstance(reply, list) and reply and isinstance(reply[0], dict) and reply[0].get("error"):
+        raise ReportedFailure(reply[0])
+    if not isinstance(reply, dict):
+        raise BadReply("returned something that is not a chat reply", reply)
+    draft.read_envelope(reply)
+    if "choices" in reply:
+        for position, given in enumerate(as_list(reply["choices"], "choices")):
+            read_choice(as_dict(given, "a choice"), draft.choice(position))
+        if not draft.choices:
+            raise BadReply("sent an empty reply, with no choices", reply, retryable=True)
+    elif isinstance(plain(reply.get("message")), dict) or any(key in reply for key in _MESSAGE_KEYS):
+        read_choice(reply, draft.choice())
+    else:
+        raise BadReply("returned something that is not a chat reply", reply)
+
+
+def read_choice(given: Json, choice: Choice) -> None:
+    read_finish(given, choice)
+    choice.numbered = bool(given.get("index"))
+    if given.get("done") is False:
+        raise BadReply("sent a reply that is not finished", given, retryable=True)
+    message = given.get("message") or given.get("delta")
+    message = given if message is None else as_dict(message, "a message")
+    read_words(message, choice)
+    calls = as_list(message.get("tool_calls"), "tool calls") or as_list(message.get("function_call"), "calls")
+    choice.calls += map(read_call, calls)
+
+
+def read_finish(given: Json, choice: Choice) -> None:
+    if given.get("error"):
+        raise ReportedFailure(given)
+    finish = given.get("finish_reason") or given.get("stop_reason") or given.get("done_reason")
+    if (native := given.get("native_finish_reason")) and str(native).lower() in CUT_OFF:
+        finish = native  # OpenRouter says "tool_calls" of a call that was cut off too
+    # Some servers follow "length" or a filter's verdict with a last chunk that says "stop".
+    if isinstance(finish, str) and choice.finish not in CUT_OFF:
+        finish = finish.lower()
+        choice.finish = (choice.finish or finish) if finish in USUAL_FINISHES else finish
+
+
+def read_words(message: Json, choice: Choice) -> None:
+    """The reasoning and content of a message, or of a stream's delta."""
+    said = len(choice.unread)
+    for name in REASONING_FIELDS:
+        if isinstance(reasoning := message.get(name), str):
+            choice.keep(name, reasoning)
+            if len(choice.unread) == said:
+                choice.say(reasoning, reasoning=True)
+    for name in SEALED_FIELDS:
+        if sealed := message.get(name):
+            choice.keep(name, sealed := to_jsonable(sealed))
+            if name == "reasoning_details" and isinstance(sealed, list) and len(choice.unread) == said:
+                texts = [part.get("text") or part.get("summary") for part in sealed if isinstance(part, dict)]
+                choice.say("".join(text for text in texts if isinstance(text, str)), reasoning=True)
+    content = message.get("content")
+    if isinstance(content, str):
+        choice.say(content)
+    elif content is not None:
+        for block in as_list(content, "content blocks"):
+            read_block(block, choice)
+    if refusal := message.get("refusal"):
+        choice.refused = True
+        choice.say(as_text(refusal, "a refusal"))
+
+
+def read_block(block: Any, choice: Choice) -> None:
+    """A block of an unknown type, such as a citation or a server's own tool, says nothing that we pass on."""
+    block = {"text": block} if isinstance(block, str) else as_dict(block, "a content block")
+    kind = block.get("type", "text")
+    if kind in ("text", "output_text"):
+        choice.say(as_text(block.get("text")))
+    elif kind == "refusal":
+        choice.refused = True
+        choice.say(as_text(block.get("refusal"), "a refusal"))
+    elif kind in ("thinking", "redacted_thinking"):
+        choice.keep("content", to_jsonable({name: value for name, value in block.items() if value is not None}))
+        choice.say(_thinking_text(block.get("thinking") or block.get("text")), reasoning=True)
+    elif kind == "reasoning":
+        choice.say(_thinking_text(block.get("text") or block.get("reasoning") or block.get("summary")), reasoning=True)
+    elif kind == "tool_calls":
+        choice.calls += map(read_call, as_list(block.get("tool_calls"), "tool calls"))
+    elif kind in ("tool_call", "tool_use"):
+        choice.calls.append(read_call(block))
+
+
+def _thinking_text(thinking: Any) -> str:
+    if not isinstance(thinking, list):
+        return as_text(thinking, "reasoning")
+    return "".join(as_text(part.get("text") if isinstance(part, dict) else part, "reasoning") for part in thinking)
+
+
+def read_call(given: Any) -> DraftCall:
+    call = as_dict(given, "a tool call")
+    function = as_dict(call.get("function") or call, "a tool call")
+    arguments = function.get("arguments")
+    if arguments is None:
+        arguments = next((function[key] for key in ("input", "parameters", "args") if key in function), None)
+    call_id = call.get("id")
+    return DraftCall(
+        str(call_id) if type(call_id) is int else call_id if isinstance(call_id, str) else "",
+        as_text(function.get("name"), "a tool's name"),
+        arguments,
+        {name: to_jsonable(call[name]) for name in CALL_FIELDS if call.get(name)},
+    )

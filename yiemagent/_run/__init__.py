@@ -1,0 +1,1 @@
+"""The parts of one run. `yiemagent/loop.py` puts them together."""

@@ -1,0 +1,1 @@
+"""Who runs next on an agent, and on which thread."""

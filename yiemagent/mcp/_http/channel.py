@@ -1,0 +1,189 @@
+"""JSON-RPC messages over Streamable HTTP: one POST each, answered by JSON or by a stream that may need resuming."""
+
+from collections.abc import Callable, Iterator, Mapping
+from urllib.parse import urlsplit
+
+from attrs import frozen
+
+from ..._base.cancel import time_left
+from ..._base.redaction import public_url, readable, redact
+from ..._http.endpoint import Endpoint, HttpError, HttpTimeoutError, Reply, check_headers
+from ..._http.sse import EventTooLargeError, SSEParser
+from ...run import AbortSignal, raise_if_aborted
+from .. import _handshake as handshake
+from .. import protocol
+from ..protocol import Json, StatusError, call_error, object_at
+
+_RESUME_DELAY = 1.0  # where the server names none
+_LEAST_RESUME_DELAY = 0.05
+_RESUME_FAILURES = 3
+_ADVICE = {
+    401: "Give a valid token in headers=.",
+    403: "The token in headers= may lack a scope.",
+    404: "Check the URL, which often ends in /mcp. The HTTP+SSE transport of 2024, at /sse, is not supported.",
+    429: "Try again later.",
+}
+_ADVICE[405] = _ADVICE[404]
+
+
+class Address:
+    """A server's URL. Many answer only with, or only without, a last slash; that one redirect is followed."""
+
+    def __init__(self, url: str) -> None:
+        given = Endpoint(url)
+        parts = urlsplit(url.strip())
+        other = parts.path.removesuffix("/") if parts.path.endswith("/") else f"{parts.path}/"
+        self.name, self.secrets = given.name, given.secrets
+        self._endpoints = {parts.path: given, other: Endpoint(parts._replace(path=other).geturl())}
+        self._path = parts.path
+
+    def request(self, verb: str, headers: Mapping[str, str], body: bytes | None, bounds: "Bounds") -> Reply:
+        def ask(path: str) -> Reply:
+            timeout = time_left(bounds.deadline)
+            return self._endpoints[path].request(
+                verb, body=body, headers=headers, signal=bounds.signal, timeout=timeout
+            )
+
+        path = self._path
+        reply = ask(path)
+        if reply.status in (307, 308):
+            target = "/" + reply.headers.get("location", "").partition("?")[0].rpartition("//")[2].partition("/")[2]
+            if target != path and target in self._endpoints:
+                reply.close()
+                self._path = target
+                return ask(target)
+        return reply
+
+    def close(self) -> None:
+        for endpoint in self._endpoints.values():
+            endpoint.close()
+
+
+@frozen
+class Bounds:
+    signal: AbortSignal
+    deadline: float | None
+
+
+@frozen(repr=False)
+class Link:
+    """An address with the headers that every message of one caller's session carries."""
+
+    address: Address
+    headers: Mapping[str, str]
+    secrets: tuple[str, ...]
+
+    def adding(self, headers: Mapping[str, str]) -> "Link":
+        return Link(self.address, {**self.headers, **headers}, self.secrets)
+
+    def post(self, message: Json, bounds: Bounds) -> Reply:
+        own = {"content-type": "application/json", "accept": "application/json, text/event-stream"}
+        return self.address.request("POST", {**self.headers, **own}, protocol.encode(message), bounds)
+
+    def get(self, bounds: Bounds) -> Reply:
+        return self.address.request("GET", {**self.headers, "accept": "text/event-stream"}, None, bounds)
+
+    def tell(self, message: Json, bounds: Bounds) -> None:
+        """Send a notification or an answer. If the server refuses it, the next request will say why."""
+        with self.post(message, bounds) as reply:
+            reply.drain()
+
+    def end_session(self, bounds: Bounds) -> None:
+        with self.address.request("DELETE", self.headers, None, bounds) as reply:
+            reply.drain()
+
+    def response(
+        self, reply: Reply, id: int, on_message: Callable[[Json], None], bounds: Bounds, *, resumable: bool
+    ) -> Json:
+        """The response to request `id`, given the reply to its POST. `on_message` gets what else comes."""
+        try:
+            if not is_stream(reply):
+                return self._from_body(reply, id, on_message)
+            parser = SSEParser()
+            found = self._from_stream(reply, parser, id, on_message, resumable)
+            return found or self._resume(parser, id, on_message, bounds, resumable)
+        except EventTooLargeError as error:
+            raise call_error(f"the reply of {self.address.name} was refused, as {error}") from None
+
+    def _from_body(self, reply: Reply, id: int, on_message: Callable[[Json], None]) -> Json:
+        body = reply.read()
+        found = self._pick(iter(handshake.messages_in(body)), id, on_message)
+        if found and 200 <= reply.status < 300:
+            return found
+        said = str(object_at(found, "error").get("message") or body.decode(errors="replace"))
+        advice = _ADVICE.get(reply.status, "")
+        if reply.status < 300:
+            advice = "That is no JSON-RPC response; check that the URL is an MCP endpoint."
+        elif reply.status < 400:
+            advice = f"It redirects to {readable(public_url(reply.headers.get('location', '')))}; give that URL."
+        words = [f"{self.address.name} answered HTTP {reply.status}", readable(said, self.secrets).rstrip(".")]
+        error = StatusError(*call_error(f"{': '.join(filter(None, words))}. {advice}".strip()).args)
+        error.status, error.reply = reply.status, found if object_at(found, "error") else None
+        raise error
+
+    def _from_stream(
+        self, reply: Reply, parser: SSEParser, id: int, on_message: Callable[[Json], None], resumable: bool
+    ) -> Json | None:
+        try:
+            found = self._pick(streamed(reply, parser), id, on_message)
+        except HttpError as error:
+            if isinstance(error, HttpTimeoutError) or not resumable:
+                raise
+            return None
+        if found:
+            reply.drain()
+        return found
+
+    def _pick(self, messages: Iterator[Json], id: int, on_message: Callable[[Json], None]) -> Json | None:
+        for message in messages:
+            if "method" in message:
+                on_message(message)
+            # A server that could not read the request answers it under a null or made-up id.
+            elif message.get("id") in (id, None) or (message.get("error") and type(message["id"]) is not int):
+                if isinstance(said := object_at(message, "error").get("message"), str):
+                    message["error"]["message"] = redact(said[:100_000], self.secrets)
+                return message
+        return None
+
+    def _resume(
+        self, parser: SSEParser, id: int, on_message: Callable[[Json], None], bounds: Bounds, resumable: bool
+    ) -> Json:
+        """Read on from the last event. The request is never posted again, as it may have run."""
+        last_id, delay, failures = None, _RESUME_DELAY, 0
+        while resumable and failures < _RESUME_FAILURES and (last_id := parser.last_id or last_id):
+            delay = delay if parser.retry is None else max(parser.retry, _LEAST_RESUME_DELAY)
+            left = time_left(bounds.deadline)
+            bounds.signal.wait(min(delay, 3600 if left is None else left))
+            raise_if_aborted(bounds.signal)
+            parser = SSEParser()
+            failures += 1
+            try:
+                with self.adding(check_headers({"last-event-id": last_id})).get(bounds) as reply:
+                    if is_stream(reply):
+                        failures = 0
+                        if found := self._from_stream(reply, parser, id, on_message, resumable):
+                            return found
+                    elif reply.status < 500:
+                        break
+            except HttpTimeoutError:
+                raise
+            except HttpError:
+                continue
+        raise call_error(f"{self.address.name} ended its stream before it answered; the request may have run")
+
+
+def is_stream(reply: Reply) -> bool:
+    return reply.status == 200 and reply.headers.get("content-type", "").lower().startswith("text/event-stream")
+
+
+def streamed(reply: Reply, parser: SSEParser) -> Iterator[Json]:
+    reply.max_bytes = None  # the parser bounds each event
+    for chunk in reply.chunks():
+        for event in parser.feed(chunk):
+            yield from handshake.messages_in(event.data)
+    # Some servers leave out the last blank line. If the event was cut short instead, it must be sent again.
+    last_id = parser.last_id
+    unfinished = parser.finish()
+    parser.last_id = last_id
+    for event in unfinished:
+        yield from handshake.messages_in(event.data)

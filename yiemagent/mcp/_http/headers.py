@@ -1,0 +1,74 @@
+"""The headers in which a 2026-07-28 request repeats parts of its body, for gateways to route by. No I/O."""
+
+import base64
+import re
+from collections.abc import Iterator
+from typing import TypeAlias
+
+from ..protocol import MODERN_VERSION, Json, call_error, object_at
+
+Marks: TypeAlias = dict[str, tuple[str, ...]]  # a header's name, and the path to its argument
+
+_MARK = "x-mcp-header"
+_TOKEN = re.compile(r"[-!#$%&'*+.^_`|~0-9A-Za-z]+")
+_NAME_PARAM = {"tools/call": "name", "prompts/get": "name", "resources/read": "uri"}
+_DATA = ("default", "const", "enum", "examples")
+_SCHEMAS_BY_NAME = ("properties", "patternProperties", "dependentSchemas", "$defs", "definitions")
+
+
+def marks_in(schema: object) -> Marks:
+    """Raises `ValueError` for a mark that the protocol forbids; its tool must then be left out."""
+    marks: Marks = {}
+    for marked, path in _marked(schema):
+        name, kind = marked[_MARK], marked.get("type")
+        if not isinstance(name, str) or not _TOKEN.fullmatch(name):
+            raise ValueError(f"its {_MARK} is not a header's name")
+        if name.lower() in marks:
+            raise ValueError(f"it has the {_MARK} {name} twice")
+        kinds = [each for each in kind if each != "null"] if isinstance(kind, list) else [kind]
+        if not path or kinds not in (["string"], ["integer"], ["boolean"]):
+            raise ValueError(f"its {_MARK} {name} is not on a plain string, integer or boolean property")
+        marks[name.lower()] = path
+    return marks
+
+
+def _marked(root: object) -> Iterator[tuple[Json, tuple[str, ...] | None]]:
+    """Each schema with a mark, and its path if `properties` alone lead to it."""
+    pending: list[tuple[object, tuple[str, ...] | None]] = [(root, ())]
+    while pending:
+        schema, path = pending.pop()
+        if isinstance(schema, list):
+            pending += [(each, None) for each in schema]
+        elif isinstance(schema, dict):
+            if _MARK in schema:
+                yield schema, path
+            for keyword, value in schema.items():
+                if keyword in _SCHEMAS_BY_NAME and isinstance(value, dict):
+                    direct = path if keyword == "properties" else None
+                    pending += [(each, None if direct is None else (*direct, name)) for name, each in value.items()]
+                elif keyword not in _DATA:
+                    pending.append((value, None))
+
+
+def modern_headers(method: str, params: Json, marks: Marks) -> dict[str, str]:
+    headers = {"mcp-protocol-version": MODERN_VERSION, "mcp-method": _safe(method)}
+    if method in _NAME_PARAM and isinstance(name := params.get(_NAME_PARAM[method]), str):
+        headers["mcp-name"] = _safe(name)
+    for header, (*parents, last) in marks.items():
+        value = object_at(params, "arguments", *parents).get(last)
+        if isinstance(value, bool):
+            value = "true" if value else "false"
+        elif isinstance(value, int | float):
+            if abs(value) >= 2**53:
+                raise call_error(f"the argument {last} is too large for the header that must carry it")
+            value = str(int(value) if value % 1 == 0 else value)
+        if isinstance(value, str):
+            headers[f"mcp-param-{header}"] = _safe(value)
+    return headers
+
+
+def _safe(value: str) -> str:
+    looks_wrapped = value.lower().startswith("=?base64?") and value.endswith("?=")
+    if value.isascii() and value.isprintable() and value == value.strip() and not looks_wrapped:
+        return value
+    return f"=?base64?{base64.b64encode(value.encode(errors='surrogatepass')).decode()}?="

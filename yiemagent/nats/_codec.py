@@ -1,0 +1,43 @@
+"""How a dict becomes a message's body."""
+
+import json
+from typing import Any, Protocol
+
+from .._base.callbacks import refuse_async
+from .._base.jsonable import to_json
+from ..errors import describe
+
+
+class Codec(Protocol):
+    """A site's own envelope around each body. It is called on the caller's or a worker's thread, several at once."""
+
+    def encode(self, message: dict[str, Any], /) -> bytes: ...
+    def decode(self, data: bytes, /) -> dict[str, Any]: ...
+
+
+class Bodies:
+    """Plain JSON, or the user's codec. `decode` raises `ValueError` for whatever cannot be read."""
+
+    def __init__(self, codec: Codec | None) -> None:
+        if codec is not None:
+            for name in ("encode", "decode"):
+                if not callable(method := getattr(codec, name, None)):
+                    raise TypeError("a codec has the methods encode(dict) -> bytes and decode(bytes) -> dict")
+                refuse_async(method, f"the codec's {name}")
+        self._codec = codec
+
+    def encode(self, message: dict[str, Any]) -> bytes:
+        if self._codec is None:
+            # Not ASCII escapes, which would double Thai text's share of `max_payload`.
+            return to_json(message).encode(errors="backslashreplace")
+        body: object = self._codec.encode(message)
+        if not isinstance(body, bytes | bytearray):
+            raise TypeError(f"the codec's encode must return bytes, not {type(body).__name__}")
+        return bytes(body)
+
+    def decode(self, data: bytes) -> Any:
+        try:
+            return json.loads(data) if self._codec is None else self._codec.decode(data)
+        except Exception as error:
+            what = "is not JSON" if self._codec is None else "could not be decoded by the codec"
+            raise ValueError(f"the body {what} ({describe(error)[:200]}); it begins {data[:100]!r}") from error

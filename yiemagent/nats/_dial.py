@@ -1,0 +1,151 @@
+"""Where the brokers are, and one attempt to reach one of them."""
+
+import asyncio
+import inspect
+import random
+import re
+import socket
+import ssl
+from collections.abc import Awaitable, Callable, Iterable
+from contextlib import suppress
+from typing import Any
+from urllib.parse import unquote, urlsplit
+
+from attrs import field, frozen
+from nats.aio.client import Client
+
+from .._base.cancel import check_timeout
+from .._base.logs import log
+from ..errors import describe
+from .errors import NatsError, RefusedError
+
+# nats-py's own reconnecting sends what it had buffered, long after those callers gave up. So each of its clients
+# serves for one socket, and we make the next.
+_FIXED = {"allow_reconnect": False, "max_reconnect_attempts": 1, "pending_size": 0}
+_AS_WE_BEHAVE = {"allow_reconnect": True, "max_reconnect_attempts": -1, "pending_size": 0}
+_DEFAULTS = {"connect_timeout": 2, "reconnect_time_wait": 1, "ping_interval": 10}
+_CALLBACKS = re.compile(r"(error|disconnected|closed|discovered_server|reconnected|lame_duck_mode)_cb|.*_handler")
+
+
+class _Client(Client):
+    async def flush(self, timeout: int = 10) -> None:
+        """nats-py's ping overtakes what it has yet to write, so its answer alone proves nothing about that."""
+        if self.pending_data_size:
+            await super().flush(timeout)
+        await super().flush(timeout)
+
+
+@frozen
+class Address:
+    url: str  # without credentials, so it may be shown
+    options: dict[str, Any] = field(repr=False)
+
+
+def _address(text: object) -> Address:
+    if not isinstance(text, str):
+        raise TypeError(f"a NATS URL is a string, not {type(text).__name__}")
+    scheme, _, rest = text.strip().partition("://") if "://" in text else ("nats", "", text.strip())
+    login, _, place = rest.rpartition("@")  # not urlsplit, which ends a password at its first "/" or "#"
+    url = f"{scheme.lower()}://{place.rstrip('/')}"
+    try:
+        parts = urlsplit(url)
+        valid = parts.scheme in ("nats", "tls", "ws", "wss") and parts.hostname and parts.port != 0
+    except ValueError:
+        valid = False
+    if not valid or re.search(r"[\s,]", place):  # the text is not quoted, as a password may be anywhere in it
+        raise ValueError("not a NATS URL; write nats://host:4222 or tls://host:4222, and give several as a list")
+    if parts.port is None and parts.scheme in ("nats", "tls"):
+        url = f"{parts.scheme}://{parts.netloc.rstrip(':')}:4222"
+    user, colon, password = map(unquote, login.partition(":"))
+    return Address(url, {"user": user, "password": password} if colon else {"token": user} if user else {})
+
+
+def _checked(options: dict[str, Any]) -> dict[str, Any]:
+    known = set(inspect.signature(Client.connect).parameters) - {"self", "servers"}
+    for name, value in options.items():
+        if name not in known:
+            raise TypeError(f"{name} is not an option of NatsConnection; it takes those of nats-py's connect()")
+        if _CALLBACKS.fullmatch(name):
+            raise TypeError(f"{name} would run on the private event loop; watch the 'yiemagent' logger instead")
+        if name in _FIXED and value != _AS_WE_BEHAVE[name]:
+            log.warning("NatsConnection ignores %s: it always reconnects, and never buffers requests", name)
+        if name in _DEFAULTS and check_timeout(value, name) is None:
+            raise ValueError(f"{name} must be a number of seconds")
+        if name == "tls" and not isinstance(value, ssl.SSLContext | None):
+            raise TypeError("tls must be an ssl.SSLContext, such as ssl.create_default_context()")
+    return _DEFAULTS | options | _FIXED
+
+
+class Dialer:
+    def __init__(self, url: str | Iterable[str], options: dict[str, Any]) -> None:
+        if isinstance(url, str):  # NATS_URL holds several with commas, but so may a password
+            url = re.split(r",(?=\s*\w+://)" if "@" in url else ",", url)
+        if not isinstance(url, Iterable) or not (addresses := [_address(each) for each in url]):
+            raise TypeError("url must be a NATS URL, such as nats://127.0.0.1:4222, or a list of them")
+        self.addresses = addresses
+        self.options = _checked(options)
+        self._discovered: list[Address] = []
+
+    def __str__(self) -> str:
+        return ", ".join(address.url for address in self.addresses)
+
+    async def dial(
+        self, on_error: Callable[[Exception], Awaitable[None]], on_loss: Callable[[Client], None]
+    ) -> tuple[Client, Address]:
+        """Try each broker once."""
+        addresses = list(self.addresses)
+        if not self.options.get("dont_randomize"):
+            random.SystemRandom().shuffle(addresses)
+        failures: list[tuple[Address, Exception]] = []
+        for address in addresses + self._discovered:
+            try:
+                return await self._connect(address, on_error, on_loss), address
+            except Exception as error:
+                failures.append((address, error))
+        reasons = "; ".join(f"{address.url} ({describe(error)})" for address, error in failures)
+        if all(isinstance(error, ssl.SSLError) or "authoriz" in str(error).lower() for _, error in failures):
+            raise RefusedError(f"Could not connect to NATS at {reasons}. Check the credentials and TLS settings.")
+        raise NatsError(f"Could not connect to NATS at {reasons}. Check that nats-server is running there.")
+
+    async def _connect(
+        self, address: Address, on_error: Callable[[Exception], Awaitable[None]], on_loss: Callable[[Client], None]
+    ) -> Client:
+        client, connected = _Client(), False
+
+        async def report(error: Exception) -> None:
+            if not connected:
+                raise error  # or nats-py would try again and again
+            await on_error(error)
+
+        async def closed() -> None:
+            on_loss(client)
+
+        options = address.options | {name: value for name, value in self.options.items() if value is not None}
+        try:
+            async with asyncio.timeout(options["connect_timeout"]):
+                await client.connect(address.url, error_cb=report, closed_cb=closed, **options)
+            if not client.is_connected:
+                raise ConnectionError("it hung up before it answered")
+        except BaseException:
+            hang_up(client)
+            raise
+        connected = True
+        # `closed_cb` stays silent when the last write fails, and when a peer's bytes break nats-py's parser.
+        if reader := getattr(client, "_reading_task", None):
+            reader.add_done_callback(lambda _: on_loss(client))
+        return client
+
+    def remember_cluster(self, client: Client, address: Address) -> None:
+        """Keep the other nodes that this broker named, for the next attempt."""
+        inherited = {"tls_hostname": urlsplit(address.url).hostname} | address.options
+        scheme, given = address.url.partition(":")[0], {each.url for each in self.addresses}
+        urls = [f"{scheme}://{each.netloc.rpartition('@')[2]}" for each in client.discovered_servers]
+        self._discovered = [Address(url, inherited) for url in urls if url not in given]
+
+
+def hang_up(client: Client) -> None:
+    """Close the socket now. nats-py would first wait to write its buffer, which a frozen broker never allows."""
+    if writer := getattr(getattr(client, "_transport", None), "_bare_io_writer", None):
+        with suppress(OSError):  # a forked child holds a copy, which would keep a merely closed socket alive
+            writer.transport.get_extra_info("socket").shutdown(socket.SHUT_RDWR)
+        writer.transport.abort()

@@ -1,0 +1,152 @@
+"""What every built-in client does, whatever carries its bytes."""
+
+from abc import abstractmethod
+from collections.abc import Mapping
+from functools import partial
+from typing import Any, ClassVar
+
+from attrs import evolve
+
+from .._llm.attempt import Turn
+from .._llm.calling import PLAIN_CALL, Caller, as_llm_error
+from .._llm.failures import refused_fields
+from .._llm.formats.encoder import Encoder, to_bytes
+from .._llm.formats.openai import OpenAIEncoder
+from .._llm.formats.request import Json
+from .._llm.replies.draft import Draft
+from .._llm.replies.reading import Reading, Source, read
+from ..errors import LLMError
+from ..models import LLMModel, as_model
+from ..run import RunContext
+
+
+class ChatClient(Caller):
+    """A subclass supplies `_send`. `address` names the server in errors and origins, so it holds no credentials."""
+
+    _api: ClassVar[str] = "openai"
+    _encoder: ClassVar[type[Encoder]] = OpenAIEncoder
+
+    def __init__(
+        self,
+        model: LLMModel | str,
+        address: str,
+        *,
+        stream: bool | None = False,
+        options: Mapping[str, Any] | None = None,
+        secrets: tuple[str, ...] = (),
+    ) -> None:
+        self.model = as_model(model)
+        if stream is not None and not isinstance(stream, bool):
+            raise TypeError(f"stream must be True, False or None, not {stream!r}")
+        self._stream = stream
+        self._options = _flat(options or {})
+        for name, value in self._options.items():
+            try:
+                to_bytes(value)
+            except (TypeError, ValueError) as error:
+                raise TypeError(f"the option {name} goes into each request, so it must be JSON: {error}") from None
+        self._address = address
+        self._source = Source(address, f"{address} {self.model.id}", self._api, secrets)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.model.id!r}, at {self._address})"
+
+    @abstractmethod
+    def _send(self, body: bytes, run: RunContext, stream: bool) -> Any:
+        """Send a request's JSON, and return the reply parsed, or an iterator of chunks.
+
+        Raises `LLMError`, as `wire.failures.failure` makes them, or the reason of `run.signal`.
+        """
+
+    def __call__(self, request: Json, *, run: RunContext | None = None) -> Any:
+        """Send one request, and return the server's reply as a dict, or an iterator of its chunks if it streams.
+
+        Inside an agent's own `llm_call` it follows that run, so abort, deadlines and streaming work through a wrapper.
+        """
+        if not isinstance(request, Mapping) or not isinstance(request.get("messages"), list | tuple):
+            raise TypeError('a request is a dict with a list of "messages"; to ask a question, use ask_agent')
+        turn = Turn(system_prompt="", messages=(), tools={}, run=run or RunContext(), request=dict(request))
+        if outer := PLAIN_CALL.get():
+            turn.messages, turn.run = outer.turn.messages, run or outer.turn.run
+            # A wrapper's questions of its own, such as a check of the prompt, want a whole reply.
+            last = list(outer.request.get("messages") or ())[-1:]
+            turn.stream = outer.turn.stream and any(entry in request["messages"] for entry in last)
+        source = self._source_for(turn)
+        try:
+            reply = self._request(turn, source)
+            if isinstance(reply, dict):
+                Draft().read_envelope(reply)  # raises for a failure that came as a 200
+        except Exception as error:
+            failure = as_llm_error(error, turn, source)
+        else:
+            if outer:
+                outer.answers.append((reply, source, turn.model or self.model))
+            return reply
+        raise failure
+
+    def _models(self) -> tuple[LLMModel | None, ...]:
+        return (self.model,)
+
+    def _call(self, turn: Turn, place: str) -> Reading:
+        source = self._source_for(turn)
+        try:
+            return (yield from read(self._request(turn, source), turn, lambda: source))
+        except Exception as error:
+            failure = as_llm_error(error, turn, source)
+        raise failure  # outside the handler, so that the server's unredacted words are not its context
+
+    def _source_for(self, turn: Turn) -> Source:
+        """Set `turn.model`. A run's options may name another model, to which nothing known of ours applies."""
+        name = turn.options.get("model") or (turn.request or {}).get("model") or self.model.id
+        own = self.model if name == self.model.id else LLMModel(str(name))
+        # The agent's `model=` fills in for a client that was given a bare name.
+        if turn.model is None or own.cost is not None or own is not self.model:
+            turn.model = own
+        return self._source if own is self.model else evolve(self._source, origin=f"{self._address} {name}")
+
+    def _request(self, turn: Turn, source: Source) -> Any:
+        """Send it, and once more without any optional field that the server calls unsupported."""
+        body, stream, sent = self._encode(turn, source.origin, source.refuses)
+        try:
+            return self._send(body, turn.run, stream)
+        except LLMError as error:
+            if (refused := refused_fields(error, sent)) <= source.refuses:
+                raise
+        reply = self._send(self._encode(turn, source.origin, source.refuses | refused)[0], turn.run, stream)
+        source.refuses |= refused
+        return reply
+
+    def _encode(self, turn: Turn, origin: str, refuses: frozenset[str]) -> tuple[bytes, bool, set[str]]:
+        options = {"model": self.model.id, **self._options, **_flat(turn.request or {}), **_flat(turn.options)}
+        options = {name: value for name, value in options.items() if value is not None}
+        stream = bool(options.get("stream", turn.stream if self._stream is None else self._stream))
+        options["stream"] = stream
+        key = (self, origin, refuses)
+        fresh = partial(self._encoder, self.model, origin, refuses)
+        try:
+            if "messages" in options:
+                encoder = fresh()
+                system = encoder.add_entries(list(options.pop("messages")), turn.messages)
+            elif turn.request is not None:
+                raise KeyError("messages")
+            else:
+                # Out of the memo while it changes, so that a failure cannot leave half a message in it.
+                encoder, system = turn.memo.pop(key, None) or fresh(), turn.system_prompt
+                if not encoder.extend(turn.messages):
+                    (encoder := fresh()).extend(turn.messages)
+                turn.memo[key] = encoder
+            if "tools" in options or turn.request is not None:
+                tools = encoder.given_tools(options.pop("tools", []))
+            else:
+                tools = encoder.tools(turn.tools)
+            return encoder.body(system, tools, options), stream, encoder.sent
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
+            problem = f"{error} is missing" if isinstance(error, KeyError) else error
+            raise LLMError(f"The request is not JSON in OpenAI's chat format, so it was not sent: {problem}") from error
+
+
+def _flat(options: Mapping[str, Any]) -> Json:
+    """The official SDKs take fields that they do not know as `extra_body`, and people bring the habit."""
+    flat = dict(options)
+    flat.update(flat.pop("extra_body", None) or {})
+    return flat

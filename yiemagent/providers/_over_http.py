@@ -1,0 +1,254 @@
+"""A chat client on HTTP: its settings as people type them, and its reply whole or streamed."""
+
+import json
+import os
+import re
+from abc import abstractmethod
+from collections.abc import Generator, Iterable, Iterator, Mapping
+from itertools import chain
+from typing import Any, ClassVar, Self
+from urllib.parse import urlsplit
+
+from .._base.cancel import check_timeout
+from .._http.endpoint import Endpoint, HttpError, HttpTimeoutError, Reply, check_headers
+from .._http.sse import EventTooLargeError, ServerEvent, SSEParser
+from .._llm.failures import BadReply, ReportedFailure, failure, to_error
+from .._llm.replies.stream import ends_reply
+from ..errors import LLMError
+from ..limits import MAX_REPLY_BYTES
+from ..models import LLMModel, as_model
+from ..run import RunContext
+from ._client import ChatClient
+
+_MAX_ERROR_BYTES = 2**16
+_MAX_STREAM_BYTES = 4 * MAX_REPLY_BYTES  # each token of a stream comes in an envelope of some 250 bytes
+_KEEP_ALIVE = r"(?i)ping|keep-?alive|null|: .*"
+_NOT_OPTIONS = {
+    "max_retries": "pass retry=Retry(...) to the agent",
+    "default_headers": "use headers=",
+    "extra_headers": "use headers=",
+    "api_base": "use base_url=",
+    "url": "use base_url=",
+    "key": "use api_key=",
+    "tools": "pass tools= to the agent",
+    "messages": "pass messages= to the agent",
+    "system_prompt": "pass system_prompt= to the agent",
+}
+
+
+class HttpChatClient(ChatClient):
+    _prefix: ClassVar[str]  # of its environment variables
+    _default_url: ClassVar[str]
+
+    def __init__(
+        self,
+        model: LLMModel | str,
+        *,
+        base_url: str | None = None,
+        api_key: str | None = None,
+        stream: bool | None = None,
+        timeout: float | None = 600,
+        headers: Mapping[str, str] | None = None,
+        **options: Any,
+    ) -> None:
+        model = as_model(model)
+        for name in options.keys() & _NOT_OPTIONS:
+            raise TypeError(f"{type(self).__name__} takes no {name}=; {_NOT_OPTIONS[name]}")
+        self._timeout = check_timeout(timeout)
+        self._endpoint = self._find_endpoint(base_url or model.base_url)
+        key = self._find_key(api_key)
+        given = {name.lower(): value for name, value in check_headers(headers or {}).items()}
+        own = self._headers_for(key) | (self._ambient_headers() if api_key is None and not key else {})
+        if api_key is None and "authorization" in self._endpoint._headers:  # the URL's password beats a stray key
+            own.pop("authorization", None)
+        self._headers = {"content-type": "application/json", **own, **given}
+        self._has_key = bool(key or given or "authorization" in own)
+        self._needs_key = urlsplit(self._endpoint.name).hostname == urlsplit(self._default_url).hostname
+        private = [value.rpartition(" ")[2] for value in (own.get("authorization", ""), *given.values())]
+        secrets = (key, *private, *self._endpoint.secrets)
+        super().__init__(model, self._endpoint.name, stream=stream, options=options, secrets=secrets)
+
+    @abstractmethod
+    def _path(self, base: str) -> str:
+        """The URL to post to, from a base URL that has no query and no trailing slash."""
+
+    @abstractmethod
+    def _headers_for(self, key: str) -> dict[str, str]: ...
+
+    def _ambient_headers(self) -> dict[str, str]:
+        """Credentials that the environment gives in place of a key."""
+        return {}
+
+    def _find_endpoint(self, given: str | None) -> Endpoint:
+        variable = f"{self._prefix}_BASE_URL"
+        url = given or os.environ.get(variable, "").strip() or self._default_url
+        what = "base_url" if given else variable
+        Endpoint(url, what)  # so that an error shows the URL as it was typed
+        base, mark, query = url.strip().partition("#")[0].partition("?")
+        return Endpoint(self._path(base.rstrip("/")) + mark + query, what)
+
+    def _find_key(self, given: str | None) -> str:
+        variable = f"{self._prefix}_API_KEY"
+        if not isinstance(given, str | None):
+            raise TypeError(f"api_key must be a string, not {type(given).__name__}")
+        key = (os.environ.get(variable, "") if given is None else given).strip().strip("\ufeff\u200b")
+        if not (key.isascii() and key.isprintable()):
+            what = variable if given is None else "api_key"
+            raise ValueError(f"{what} has a line break or a character that is not ASCII inside it; copy the key again")
+        return key.removeprefix("Bearer ")
+
+    def close(self) -> None:
+        """Close idle connections. The client stays usable."""
+        self._endpoint.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+    def _send(self, body: bytes, run: RunContext, stream: bool) -> Any:
+        if self._needs_key and not self._has_key:
+            raise LLMError(f"{self._address} needs a key. {self._key_advice()} For another server, pass base_url=.")
+        try:
+            reply = self._endpoint.request(
+                "POST", body=body, headers=self._headers, signal=run.signal, timeout=self._timeout
+            )
+            if stream and reply.status < 300:
+                chunks = self._read_stream(reply)
+                whole = next(chunks)  # once started, the generator closes the reply however it ends
+                return chunks if whole is None else whole[0]
+            with reply:
+                if reply.status >= 300:
+                    raise self._refusal(reply)
+                return _parse_whole(reply.read())
+        except (HttpError, BadReply, ReportedFailure) as error:
+            problem = self._to_error(error)
+        raise problem
+
+    def _key_advice(self) -> str:
+        return f"Set {self._prefix}_API_KEY, or pass api_key=."
+
+    def _refusal(self, reply: Reply) -> LLMError:
+        reply.max_bytes = None
+        body = b""
+        try:
+            for chunk in reply.chunks():
+                if len(body := body + chunk) > _MAX_ERROR_BYTES:
+                    break
+        except HttpError:  # the status says enough
+            pass
+        advice = None
+        if reply.status == 401 or (reply.status == 403 and not self._has_key):
+            advice = f"{'The key was refused' if self._has_key else 'No key was sent'}. {self._key_advice()}"
+        return failure(reply.status, reply.headers, body, self._address, self._source.secrets, advice)
+
+    def _to_error(self, error: Exception) -> LLMError:
+        if not isinstance(error, HttpError):
+            return to_error(error, self._address, self._source.secrets)
+        advice = (
+            " If the model needs longer, raise the client's timeout." if isinstance(error, HttpTimeoutError) else ""
+        )
+        return LLMError(f"{error}{advice if error.sent else ''}", retryable=error.transient)
+
+    def _read_stream(self, reply: Reply) -> Generator[Any, None, None]:
+        """First None, then the chunks; or, from a server that did not stream, a list that holds its whole reply."""
+        try:
+            with reply:
+                pieces, start = reply.chunks(), b""
+                while len(start) < 8 and (piece := next(pieces, b"")):
+                    start = (start + piece).lstrip()
+                if _is_event_stream(start, reply.headers.get("content-type", "")):
+                    reply.max_bytes = _MAX_STREAM_BYTES
+                    yield None
+                    yield from _parse_stream(chain([start], pieces))
+                    reply.drain()
+                    return
+                whole = _parse_whole(b"".join(chain([start], pieces)))
+            yield [whole]
+            return
+        except (HttpError, BadReply, ReportedFailure) as error:
+            problem = self._to_error(error)
+        raise problem
+
+
+def _is_event_stream(start: bytes, content_type: str = "") -> bool:
+    """The first bytes tell the format more surely than the content type does."""
+    start = start[:64].removeprefix(b"\xef\xbb\xbf").lstrip()
+    if "event-stream" in content_type:
+        return not start.startswith((b"{", b"[", b"<"))
+    return start.startswith((b"data:", b"event:", b"error:", b"id:", b"retry:", b":"))
+
+
+def _parse_whole(body: bytes) -> Any:
+    text = body.decode(errors="replace").removeprefix("\ufeff")
+    try:
+        value = json.loads(text, strict=False)
+    except (ValueError, RecursionError):
+        if _is_event_stream(body):  # a server that streams unasked
+            return iter(list(_parse_stream([body])))
+        if not text.strip():
+            raise BadReply("sent an empty reply", retryable=True) from None
+        cut_short = text.lstrip().startswith("{")
+        raise BadReply("sent something that is not JSON (is the base URL right?)", text, retryable=cut_short) from None
+    if isinstance(value, str):  # from a callable a string is an answer, but no server answers so
+        raise BadReply("sent something that is not a chat reply", value)
+    return value
+
+
+def _parse_stream(pieces: Iterable[bytes]) -> Iterator[Any]:
+    """The chunks of an event stream. Raises unless the stream shows that the reply is complete."""
+    finished = False
+    try:
+        for event, whole in _events(pieces):
+            for chunk in _chunks_in(event, whole):
+                if chunk == "[DONE]":
+                    return
+                finished = finished or ends_reply(chunk)
+                yield chunk
+                if event.event == "message_stop":
+                    return
+    except EventTooLargeError as error:
+        raise BadReply(f"sent a reply in which {error}") from None
+    except HttpError as error:
+        if not finished or not error.transient:
+            raise
+    if not finished:
+        raise BadReply("ended its stream before the reply was complete", retryable=True)
+
+
+def _events(pieces: Iterable[bytes]) -> Iterator[tuple[ServerEvent, bool]]:
+    parser = SSEParser()
+    for piece in pieces:
+        for event in parser.feed(piece):
+            yield event, True
+    for event in parser.finish():
+        yield event, False
+
+
+def _chunks_in(event: ServerEvent, whole: bool) -> Iterator[Any]:
+    if event.event == "error":
+        raise ReportedFailure(event.data)
+    try:
+        yield _parse_chunk(event.data)
+        return
+    except (ValueError, RecursionError):
+        lines = [line for line in event.data.split("\n") if line.strip()]
+    for line in lines:  # some servers leave out the blank line between events
+        try:
+            yield _parse_chunk(line)
+        except (ValueError, RecursionError):
+            # Skipping a chunk would lose words in silence. Only a keep-alive, or the stump of a stream, may go.
+            if whole and event.event == "message" and not re.fullmatch(_KEEP_ALIVE, line.strip()):
+                raise BadReply("streamed a chunk that is not JSON", line, retryable=True) from None
+
+
+_decode = json.JSONDecoder(strict=False).decode
+
+
+def _parse_chunk(data: str) -> Any:
+    if data.strip() == "[DONE]":
+        return "[DONE]"
+    if not isinstance(chunk := _decode(data), dict | list):
+        raise ValueError("not a chunk")
+    return chunk

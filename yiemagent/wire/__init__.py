@@ -1,1 +1,0 @@
-"""What goes to a model and what comes back. Nothing here does I/O."""
