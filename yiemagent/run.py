@@ -1,6 +1,5 @@
 """What user code sees of a run: its context and its abort signal."""
 
-import threading
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
@@ -8,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 from attrs import evolve, field, frozen
 
 from ._base.logs import log
+from ._base.threads import Condition
 from .errors import AbortedError, AgentError
 from .events import Event, ToolExecUpdateEvent
 
@@ -26,13 +26,12 @@ TRACE_HEADERS: ContextVar[Mapping[str, str] | None] = ContextVar("yiemagent_trac
 class AbortSignal:
     """Set when the work should end: on abort, on stop, and when time runs out."""
 
-    __slots__ = ("_event", "_lock", "_reason", "_wakers")
+    __slots__ = ("_changed", "_reason", "_watchers")
 
     def __init__(self) -> None:
-        self._event = threading.Event()
-        self._lock = threading.RLock()
+        self._changed = Condition()
         self._reason: AgentError | None = None
-        self._wakers: list[Callable[[], object]] = []
+        self._watchers: dict[on_abort, Callable[[], object]] = {}
 
     @property
     def aborted(self) -> bool:
@@ -40,20 +39,27 @@ class AbortSignal:
 
     def wait(self, timeout: float | None = None) -> bool:
         """Sleep for `timeout` seconds or until aborted. True if aborted."""
-        return self._event.wait(timeout)
+        with self._changed:
+            return self._changed.wait_for(lambda: self.aborted, timeout)
 
     def abort(self, reason: AgentError | None = None) -> None:
         """Set the signal. The first `reason` is the error that the work ends in."""
-        with self._lock:
-            if self._reason is not None:
-                return
-            self._reason = reason or AbortedError("The run was aborted.")
-            self._event.set()
-            for wake in tuple(self._wakers):
+        with self._changed:
+            if self._reason is None:
+                self._reason = reason or AbortedError("The run was aborted.")
+            self._changed.notify_all()
+            # A watcher is dropped only once it was woken, so a second call finishes one that was interrupted.
+            for watcher, wake in tuple(self._watchers.items()):
                 try:
                     wake()
                 except Exception:
                     log.exception("Could not wake a wait on abort")
+                self._watchers.pop(watcher, None)
+
+
+def abort_reason(signal: AbortSignal) -> AgentError | None:
+    """The error that the work is to end in, if the signal is set."""
+    return signal._reason
 
 
 def raise_if_aborted(signal: AbortSignal) -> None:
@@ -62,9 +68,10 @@ def raise_if_aborted(signal: AbortSignal) -> None:
 
 
 class on_abort:
-    """Within this block an abort calls `wake`, once, and at once if it came before. After the block it never does.
+    """Within this block an abort calls `wake`, and does so at once if it came before. After the block it never does.
 
-    `wake` runs on the aborting thread, under the signal's lock: it must be quick, and run no user code.
+    `wake` runs on the aborting thread, under the signal's lock: it must be quick, and run no user code. After an
+    interrupt it may be called twice, or late, so neither must do harm.
     """
 
     __slots__ = ("_signal", "_wake")
@@ -74,14 +81,15 @@ class on_abort:
         self._wake = wake
 
     def __enter__(self) -> None:
-        with self._signal._lock:
+        with self._signal._changed:
             if self._signal.aborted:
                 self._wake()
-            self._signal._wakers.append(self._wake)
+            else:
+                self._signal._watchers[self] = self._wake
 
     def __exit__(self, *exc_info: object) -> None:
-        with self._signal._lock:
-            self._signal._wakers.remove(self._wake)
+        with self._signal._changed:
+            self._signal._watchers.pop(self, None)
 
 
 @frozen(kw_only=True, eq=False)

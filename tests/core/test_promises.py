@@ -192,17 +192,20 @@ def test_promise_6_a_fork_leaves_the_parents_run_with_the_parent():
     assert [take_response(ticket, WAIT).text for ticket in tickets] == ["re: a", "re: b"]
 
 
-@pytest.mark.parametrize("module", ["jsonschema.exceptions", "cattrs.converters"])
-def test_promise_6_a_fork_waits_for_an_import_that_a_run_has_begun(module):
+@pytest.mark.parametrize("module", ["psycopg.errors", "yiemagent.mcp._stdio.process"])
+def test_promise_6_a_fork_waits_for_an_import_that_the_library_has_begun(module):
     program = f"""
 import os, signal, sys, threading
 from yiemagent import *
+from yiemagent.sessions import PostgresStore
 from yiemagent.testing import *
 
 def count(items: list[int]) -> int:
     return len(items)
 
 def talk():
+    from yiemagent.mcp import StdioTransport
+    PostgresStore("host=127.0.0.1 port=1")
     agent = YiemAgent(ScriptedModel(tool_call("count", items=[1, 2]), "done"), tools=[count])
     return ask_agent(agent, "go").messages[2].text
 

@@ -3,8 +3,6 @@ from __future__ import annotations
 import enum
 import functools
 import json
-import subprocess
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import date, datetime, time
@@ -154,23 +152,6 @@ def test_a_scalar_is_judged_the_same_as_a_parameter_and_inside_a_list(hint, sent
     """A plain parameter takes a short cut past jsonschema and cattrs, and an item of a list never does."""
     direct, listed = call_with(hint, sent)[0], call_with(list[hint], [sent])[0]
     assert repr(direct) == repr([items[0] for items in listed])
-
-
-def test_plain_calls_load_neither_jsonschema_nor_cattrs():
-    program = """
-import sys
-from yiemagent import YiemAgent, ask_agent
-from yiemagent.testing import ScriptedModel, tool_call
-
-def add(a: int, b: int | None = None) -> dict:
-    return {"sum": a + (b or 0)}
-
-for args in ({"a": 1, "b": 2}, {"a": 1}, {"b": 2}, {"a": 1, "c": 2}):
-    result = ask_agent(YiemAgent(ScriptedModel(tool_call("add", **args), "done"), tools=[add]), "go").messages[2]
-    print(result.text.split()[0], *sorted({"jsonschema", "cattrs"} & set(sys.modules)))
-"""
-    lines = subprocess.check_output([sys.executable, "-c", program], timeout=60, text=True).splitlines()
-    assert lines == ['{"sum":', '{"sum":', "Missing jsonschema", "Invalid jsonschema"]
 
 
 def test_the_schema_is_plain_and_the_function_stays_callable():

@@ -96,7 +96,8 @@ def until(condition, describe=lambda: "the condition never held", *, seconds=WAI
 
 
 def library_threads():
-    return [thread for thread in threading.enumerate() if thread.name.startswith("yiemagent")]
+    # `threading` also lists a thread whose `start` was interrupted before it existed. That one has no ident.
+    return [thread for thread in threading.enumerate() if thread.name.startswith("yiemagent") and thread.ident]
 
 
 @pytest.fixture(autouse=True)

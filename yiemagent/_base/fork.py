@@ -1,10 +1,15 @@
-"""The one way in which the library notices a fork."""
+"""The one way in which the library notices a fork.
+
+A forked child inherits its parent's sockets, locks and half-finished runs, but not its threads. It must use none of
+them, and must not close them either, as the parent still does use them. So whatever belongs to one process either
+lives in a `PerProcess`, or remembers `this_process()` and asks later whether that `is_current`.
+"""
 
 import _thread
 import os
 import threading
 from collections.abc import Callable
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 T = TypeVar("T")
 
@@ -16,21 +21,36 @@ def _count_fork() -> None:
     _forks += 1
 
 
-def this_process() -> tuple[int, int]:
-    """A value that differs between a process and each of its ancestors.
+class Process(NamedTuple):
+    """Tells a process from each of its ancestors.
 
     The pid alone can be reused by a grandchild. The count alone misses servers that fork from C, as uWSGI does.
     """
-    return os.getpid(), _forks
+
+    pid: int
+    forks: int
+
+    @property
+    def is_current(self) -> bool:
+        return self == (os.getpid(), _forks)
+
+    def park_if_forked(self) -> None:
+        """The library's own threads call this after each wait. In a forked child it never returns.
+
+        Under gevent our threads are greenlets, and those live on in a child. There they must touch nothing of the
+        parent's, and must not even end: `threading` has forgotten them, and would raise. The thread that made the
+        fork is the child's main thread, and goes on.
+        """
+        if not self.is_current and threading.current_thread() is not threading.main_thread():
+            threading.Event().wait()
 
 
-def halt_if_forked(owner: tuple[int, int]) -> None:
-    """For our own threads, after each wait. Under gevent they are greenlets, which live on in a forked child.
+def this_process() -> Process:
+    return Process(os.getpid(), _forks)
 
-    There they must touch nothing of the parent's, and not even end: `threading` has forgotten them, and would raise.
-    """
-    if owner != this_process():
-        threading.Event().wait()
+
+def halt_if_forked(owner: Process) -> None:
+    owner.park_if_forked()
 
 
 class PerProcess(Generic[T]):
@@ -44,7 +64,7 @@ class PerProcess(Generic[T]):
 
     def __init__(self, make: Callable[[], T]) -> None:
         self._make = make
-        self._values: dict[tuple[int, int], T] = {}
+        self._values: dict[Process, T] = {}
 
     def get(self) -> T:
         key = this_process()
@@ -62,9 +82,9 @@ _import_lock = PerProcess(_thread.RLock)  # the system's own lock, also under ge
 
 
 def importing() -> _thread.RLock:
-    """Hold this around an import that is put off until first use, so that a fork waits for its end.
+    """Hold this around the import of an optional part, such as psycopg, so that a fork waits for its end.
 
-    Else the child would inherit half a module, locked by a thread that it does not have.
+    Otherwise the child would inherit half a module, locked by a thread that it does not have.
     """
     return _import_lock.get()
 

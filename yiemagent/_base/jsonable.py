@@ -1,27 +1,27 @@
-"""Plain JSON from application values, and JSON fields that their readers cannot alter."""
+"""The one way in which the library writes and reads JSON.
+
+Writing takes the application's own values too, such as dates and dataclasses. It raises `TypeError` for a value that
+has no JSON form, and `ValueError` for one that is circular or too deep. Reading raises only `ValueError`.
+"""
 
 import base64
 import json
 from collections.abc import Mapping, Set
 from datetime import date, time, timedelta
 from decimal import Decimal
-from functools import cache
 from pathlib import PurePath
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from uuid import UUID
 
-from .fork import importing
+import cattrs
 
-if TYPE_CHECKING:
-    import cattrs
+# Python reads and writes JSON by recursion, and its limit of 1,000 frames counts the caller's own. A value that we keep
+# must still be readable from deep inside a web framework.
+_DEEPEST_KEPT = 500
 
 
-@cache
-def _converter() -> "cattrs.BaseConverter":
+def _make_converter() -> cattrs.BaseConverter:
     """Our own, so that an application's hooks on cattrs' global converter change nothing here."""
-    with importing():
-        import cattrs
-
     converter = cattrs.BaseConverter()
     for kind in (date, time):
         converter.register_unstructure_hook(kind, lambda value: value.isoformat())
@@ -31,6 +31,9 @@ def _converter() -> "cattrs.BaseConverter":
     return converter
 
 
+_converter = _make_converter()
+
+
 def _simplify(value: Any) -> Any:
     if isinstance(value, Mapping):
         return dict(value)
@@ -38,26 +41,62 @@ def _simplify(value: Any) -> Any:
         return sorted(value, key=repr)
     if hasattr(value, "model_dump"):
         return value.model_dump()
-    simpler = _converter().unstructure(value)
+    simpler = _converter.unstructure(value)
     if type(simpler) is type(value):
         raise TypeError(f"a value of type {type(value).__name__} cannot be turned into JSON")
     return simpler
 
 
-_encode = json.JSONEncoder(ensure_ascii=False, default=_simplify).encode
+class TooDeepError(ValueError):
+    def __init__(self, message: str = "it is nested too deeply") -> None:
+        super().__init__(message)
 
 
-def to_json(value: Any) -> str:
-    """JSON text for anything that cattrs can take apart. Raises `TypeError` or `ValueError` for the rest."""
+def to_json(value: Any, *, ensure_ascii: bool = False, **options: Any) -> str:
+    """JSON text as a person or a model reads it. The options are those of `json.dumps`."""
+    encode = json.JSONEncoder(ensure_ascii=ensure_ascii, default=_simplify, **options).encode
     try:
-        return _encode(value)
-    except TypeError:
-        return _encode(_converter().unstructure(value))  # keys such as dates never reach `default`
+        try:
+            return encode(value)
+        except TypeError:
+            return encode(_converter.unstructure(value))  # keys such as dates never reach `default`
+    except RecursionError:
+        raise TooDeepError from None
+
+
+def to_compact_json(value: Any, *, ensure_ascii: bool = False, allow_nan: bool = False) -> str:
+    """JSON text for a wire or a store. Other languages' parsers refuse NaN, so by default this does too."""
+    return to_json(value, ensure_ascii=ensure_ascii, allow_nan=allow_nan, separators=(",", ":"))
+
+
+def from_json(text: str | bytes, **options: Any) -> Any:
+    """The value that `text` spells. The options are those of `json.loads`."""
+    try:
+        return json.loads(text, **options)
+    except RecursionError:
+        raise TooDeepError from None
+
+
+def json_at(text: str, start: int, **options: Any) -> tuple[Any, int]:
+    """The value that begins at `start` in a longer text, and the position after it."""
+    try:
+        return json.JSONDecoder(**options).raw_decode(text, start)
+    except RecursionError:
+        raise TooDeepError from None
+
+
+def refuse_nan(word: str) -> Any:
+    """Give this as `parse_constant`, where NaN and Infinity must not be read as numbers."""
+    raise ValueError(f"{word} is not JSON")
 
 
 def to_jsonable(value: Any) -> Any:
     """A copy made of dicts, lists and scalars alone."""
-    return json.loads(to_json(value))
+    text = to_json(value)
+    copy = from_json(text)
+    if len(text) > 2 * _DEEPEST_KEPT and nests_deeper(copy, _DEEPEST_KEPT):  # each level takes two characters
+        raise TooDeepError
+    return copy
 
 
 def to_jsonable_or_repr(value: Any) -> Any:

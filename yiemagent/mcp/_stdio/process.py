@@ -15,7 +15,7 @@ from typing import IO, Protocol
 
 from attrs import define, field
 
-from ..._base.fork import PerProcess, halt_if_forked, this_process
+from ..._base.fork import PerProcess, Process, halt_if_forked, this_process
 from ..._base.logs import log
 from ...limits import MAX_REPLY_BYTES
 from .launch import Launch
@@ -47,7 +47,7 @@ class Outgoing:
 class _Pipe:
     """The wait for a pipe is apart from its use, so that a forked child cannot take its parent's replies."""
 
-    def __init__(self, descriptor: int, owner: tuple[int, int]) -> None:
+    def __init__(self, descriptor: int, owner: Process) -> None:
         self._descriptor = descriptor
         self._owner = owner
         if sys.platform != "win32":
