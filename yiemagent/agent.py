@@ -9,7 +9,7 @@ from ._base.fork import PerProcess
 from ._llm.calling import models_of
 from ._run.conversation import Conversation, error_result
 from ._run.settings import Settings
-from ._scheduler.scheduler import Dispatcher
+from ._scheduler.scheduler import Scheduler
 from .events import Scope
 from .history import MessageLike, paired, read_content, to_message
 from .limits import Limits, Retry
@@ -85,7 +85,7 @@ class YiemAgent:
             read_leaked_calls=bool(read_leaked_calls),
         )
         conversation = self._conversation = Conversation(history, session_id)
-        self._dispatchers = PerProcess(lambda: Dispatcher(settings, conversation))
+        self._dispatchers = PerProcess(lambda: Scheduler(settings, conversation))
 
     @property
     def session_id(self) -> str | None:

@@ -12,11 +12,11 @@ from typing import Any, Generic, overload
 
 from ._base.cancel import check_timeout
 from ._base.fork import this_process
-from ._run.inputs import Order
+from ._run.inputs import RunInput
 from ._run.state import FORKED
 from ._run.steps import Step
 from ._scheduler.queues import Job, Lane
-from ._scheduler.scheduler import Active, Dispatcher
+from ._scheduler.scheduler import ActiveRun, Scheduler
 from .agent import STOPPED, YiemAgent
 from .errors import AbortedError, AgentError, ConflictError
 from .events import Event
@@ -34,7 +34,7 @@ class Ticket(Generic[Output]):
 
     __slots__ = ("__weakref__", "_dispatcher", "_job")
 
-    def __init__(self, dispatcher: Dispatcher, job: Job) -> None:
+    def __init__(self, dispatcher: Scheduler, job: Job) -> None:
         self._dispatcher = dispatcher
         self._job = job
 
@@ -44,7 +44,7 @@ class Ticket(Generic[Output]):
         return self._job.outcome is not None or self._dispatcher.process != this_process()
 
 
-def _dispatcher(agent: YiemAgent) -> Dispatcher:
+def _dispatcher(agent: YiemAgent) -> Scheduler:
     if not isinstance(agent, YiemAgent):
         raise TypeError(f"expected a YiemAgent, not {type(agent).__name__}")
     return agent._dispatchers.get()
@@ -56,7 +56,7 @@ def _result(outcome: Response | AgentError | None) -> Response:
     raise outcome or AbortedError(FORKED)
 
 
-def _send(agent: YiemAgent, order: Order, timeout: float | None, lane: Lane) -> Ticket:
+def _send(agent: YiemAgent, order: RunInput, timeout: float | None, lane: Lane) -> Ticket:
     dispatcher, job = _dispatcher(agent), Job(order)
     if (thread_scope := dispatcher.settings.thread_scope) is not None:
         job.scope = thread_scope()
@@ -76,7 +76,7 @@ def prompt_agent(
     options: Mapping[str, Any] | None = None,
 ) -> Ticket[Output]:
     """Queue a message for the agent's thread; it may join the active run. `timeout` bounds the wait for a slot."""
-    return _send(agent, Order(to_user_message(message), deps, output_type, request_id, options), timeout, "input")
+    return _send(agent, RunInput(to_user_message(message), deps, output_type, request_id, options), timeout, "input")
 
 
 def follow_up(
@@ -90,7 +90,9 @@ def follow_up(
     options: Mapping[str, Any] | None = None,
 ) -> Ticket[Output]:
     """Queue a message for a run of its own, once the active run and all prompts are done."""
-    return _send(agent, Order(to_user_message(message), deps, output_type, request_id, options), timeout, "follow-up")
+    return _send(
+        agent, RunInput(to_user_message(message), deps, output_type, request_id, options), timeout, "follow-up"
+    )
 
 
 def take_response(agent_or_ticket: YiemAgent | Ticket[Output], timeout: float | None = None) -> Response[Output]:
@@ -105,7 +107,7 @@ def take_response(agent_or_ticket: YiemAgent | Ticket[Output], timeout: float | 
     return _result(dispatcher.take(job, timeout) if dispatcher.process == this_process() else job.outcome)
 
 
-def _run_here(agent: YiemAgent, order: Order, timeout: float | None) -> Response:
+def _run_here(agent: YiemAgent, order: RunInput, timeout: float | None) -> Response:
     dispatcher = _dispatcher(agent)
     turn = dispatcher.take_turn(Job(order), check_timeout(timeout))
     try:
@@ -126,7 +128,7 @@ def ask_agent(
     options: Mapping[str, Any] | None = None,
 ) -> Response[Output]:
     """Wait for the agent's turn, then run on this thread. `timeout` is one deadline for the wait and the run."""
-    return _run_here(agent, Order(to_user_message(message), deps, output_type, request_id, options), timeout)
+    return _run_here(agent, RunInput(to_user_message(message), deps, output_type, request_id, options), timeout)
 
 
 def resume_agent(
@@ -143,7 +145,7 @@ def resume_agent(
 
     `decisions` has each pending call's id, with True to allow it, or False or a reason to deny it.
     """
-    return _run_here(agent, Order(None, deps, output_type, request_id, options, decisions), timeout)
+    return _run_here(agent, RunInput(None, deps, output_type, request_id, options, decisions), timeout)
 
 
 def stream_agent(
@@ -159,11 +161,11 @@ def stream_agent(
     """`ask_agent` as a generator of events. Nothing starts before the first `next`, and closing it aborts the run."""
     _dispatcher(agent)
     return stream_order(
-        agent, Order(to_user_message(message), deps, output_type, request_id, options), check_timeout(timeout)
+        agent, RunInput(to_user_message(message), deps, output_type, request_id, options), check_timeout(timeout)
     )
 
 
-def stream_order(agent: YiemAgent, order: Order, timeout: float | None) -> Generator[Event, None, None]:
+def stream_order(agent: YiemAgent, order: RunInput, timeout: float | None) -> Generator[Event, None, None]:
     dispatcher = _dispatcher(agent)
     turn = dispatcher.take_turn(Job(order, streaming=True), timeout)
     steps = dispatcher.steps(turn)
@@ -181,7 +183,7 @@ def stream_order(agent: YiemAgent, order: Order, timeout: float | None) -> Gener
     _result(turn.job.outcome)
 
 
-def _events_so_far(dispatcher: Dispatcher, turn: Active) -> Generator[Event, None, None]:
+def _events_so_far(dispatcher: Scheduler, turn: ActiveRun) -> Generator[Event, None, None]:
     events = turn.ledger.events
     while events and dispatcher.suspend(turn):
         yield events.popleft()
@@ -189,7 +191,7 @@ def _events_so_far(dispatcher: Dispatcher, turn: Active) -> Generator[Event, Non
         dispatcher.unsuspend(turn)
 
 
-def _close(dispatcher: Dispatcher, turn: Active, steps: Generator[None, None, None]) -> None:
+def _close(dispatcher: Scheduler, turn: ActiveRun, steps: Generator[None, None, None]) -> None:
     try:
         if turn.ledger.outcome is None:
             turn.ledger.signal.abort(AbortedError("The run was aborted, as its stream was closed."))

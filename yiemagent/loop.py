@@ -11,13 +11,13 @@ from typing import Any
 from attrs import evolve
 
 from ._base.sealed import seal
-from ._llm.attempt import Turn
+from ._llm.attempt import Attempt
 from ._llm.calling import call_model
 from ._llm.formats.request import format_request
 from ._run.batch import Batch
 from ._run.conversation import error_result
-from ._run.inputs import Order
-from ._run.state import Ledger
+from ._run.inputs import RunInput
+from ._run.state import RunState
 from ._run.steps import Begin, Pause
 from ._run.window import Window
 from .errors import AbortedError, AgentError, LimitError, LLMError, OutputError, describe
@@ -49,7 +49,7 @@ def format_msg_for_llm(context: AgentContext) -> dict[str, Any]:
 class Run:
     """`join` returns the prompts that have come since, and that this run should answer too."""
 
-    def __init__(self, order: Order, ledger: Ledger, join: Callable[[], tuple[Message, ...]]) -> None:
+    def __init__(self, order: RunInput, ledger: RunState, join: Callable[[], tuple[Message, ...]]) -> None:
         settings = self._settings = ledger.settings
         self._order = order
         self._ledger = ledger
@@ -184,7 +184,7 @@ class Run:
         finally:
             ledger.emit(TurnEndEvent(number, model, usage, cost, stop_reason, **ledger.ids))
 
-    def _new_turn(self, context: AgentContext) -> Turn:
+    def _new_turn(self, context: AgentContext) -> Attempt:
         settings, ledger = self._settings, self._ledger
         raise_if_aborted(ledger.signal)
         ledger.check_process()
@@ -193,7 +193,7 @@ class Run:
             request = settings.format_msg_for_llm(evolve(context, messages=messages), run=ledger.context)
             if not isinstance(request, dict):
                 raise TypeError(f"format_msg_for_llm must return a dict, not {type(request).__name__}")
-        return Turn(
+        return Attempt(
             system_prompt=context.system_prompt,
             messages=messages,
             tools=context.tools,
@@ -206,7 +206,7 @@ class Run:
             memo=self._memo,
         )
 
-    def _attempt(self, turn: Turn) -> Generator[None, None, AssistantMessage]:
+    def _attempt(self, turn: Attempt) -> Generator[None, None, AssistantMessage]:
         ledger = self._ledger
         with closing(call_model(self._settings.llm_call, turn)) as deltas:
             while True:

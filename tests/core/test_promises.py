@@ -192,7 +192,7 @@ def test_promise_6_a_fork_leaves_the_parents_run_with_the_parent():
     assert [take_response(ticket, WAIT).text for ticket in tickets] == ["re: a", "re: b"]
 
 
-@pytest.mark.parametrize("module", ["psycopg.errors", "yiemagent.mcp._stdio.process"])
+@pytest.mark.parametrize("module", ["psycopg.connection", "yiemagent.mcp._stdio.process"])
 def test_promise_6_a_fork_waits_for_an_import_that_the_library_has_begun(module):
     program = f"""
 import os, signal, sys, threading

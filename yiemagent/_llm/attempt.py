@@ -11,7 +11,7 @@ from ..run import RunContext
 
 
 @define(kw_only=True)
-class Turn:
+class Attempt:
     system_prompt: str
     messages: tuple[Message, ...]
     tools: Mapping[str, ToolSpec]

@@ -15,7 +15,7 @@ from ..errors import LLMError
 from ..messages import AssistantMessage
 from ..models import NO_USAGE, LLMModel
 from ..run import raise_if_aborted
-from .attempt import Turn
+from .attempt import Attempt
 from .failures import refused_fields, to_error
 from .formats.request import Json, format_request, sources_of, well_formed, with_opaque
 from .replies.draft import CALL_FIELDS, REASONING_FIELDS, SEALED_FIELDS
@@ -32,7 +32,7 @@ class Caller(ABC):
     def __call__(self, request: Json) -> Any: ...
 
     @abstractmethod
-    def _call(self, turn: Turn, place: str) -> Reading:
+    def _call(self, attempt: Attempt, place: str) -> Reading:
         """As `call_model`."""
 
     @abstractmethod
@@ -44,7 +44,7 @@ class Caller(ABC):
 class PlainCall:
     """A call to the user's own `llm_call`, as a built-in client that it wraps sees it."""
 
-    turn: Turn
+    attempt: Attempt
     request: Json
     # What each wrapped client returned, and who that was.
     answers: list[tuple[Any, Source, LLMModel]] = field(factory=list)
@@ -58,81 +58,85 @@ def models_of(llm_call: object) -> tuple[LLMModel | None, ...]:
     return llm_call._models() if isinstance(llm_call, Caller) else (None,)
 
 
-def call_model(llm_call: Callable[..., Any], turn: Turn, place: str = "") -> Reading:
-    """Yield the reply's deltas and return it as a fresh message. Sets `turn.usage`, and `turn.model` if it knows.
+def call_model(llm_call: Callable[..., Any], attempt: Attempt, place: str = "") -> Reading:
+    """Yield the reply's deltas and return it as a fresh message. Sets `attempt.usage`, and `attempt.model` if it knows.
 
     Raises `LLMError`, or the signal's reason. `place` tells apart the plain callables of one `Fallback`.
     """
-    turn.usage = NO_USAGE
-    raise_if_aborted(turn.run.signal)
+    attempt.usage = NO_USAGE
+    raise_if_aborted(attempt.run.signal)
     # A subclass with a `__call__` of its own wraps its parent, and must not be passed by.
     if isinstance(llm_call, Caller) and type(llm_call).__call__.__module__.startswith("yiemagent."):
-        return (yield from llm_call._call(turn, place))
-    return (yield from _call_plain(llm_call, turn, place))
+        return (yield from llm_call._call(attempt, place))
+    return (yield from _call_plain(llm_call, attempt, place))
 
 
-def as_llm_error(error: Exception, turn: Turn, source: Source) -> LLMError:
+def as_llm_error(error: Exception, attempt: Attempt, source: Source) -> LLMError:
     """What a failed call raises. After an abort, that is the signal's reason, whatever broke because of it."""
-    raise_if_aborted(turn.run.signal)
+    raise_if_aborted(attempt.run.signal)
     return error if isinstance(error, LLMError) else to_error(error, source.name, source.secrets)
 
 
-def _call_plain(llm_call: Callable[..., Any], turn: Turn, place: str) -> Reading:
+def _call_plain(llm_call: Callable[..., Any], attempt: Attempt, place: str) -> Reading:
     key = (_call_plain, id(llm_call), place)
-    if key not in turn.memo:
-        origin = f"callable{place} {turn.model.id if turn.model else ''}".strip()
-        turn.memo[key] = with_run(llm_call, "llm_call"), Source("llm_call", origin)
-    function, own = turn.memo[key]
-    call = PlainCall(turn, {})
+    if key not in attempt.memo:
+        origin = f"callable{place} {attempt.model.id if attempt.model else ''}".strip()
+        attempt.memo[key] = with_run(llm_call, "llm_call"), Source("llm_call", origin)
+    function, own = attempt.memo[key]
+    call = PlainCall(attempt, {})
     reply = None
 
     def source() -> Source:
         if not call.answers:
             return own  # type: ignore[no-any-return]
         _, client, model = next((answer for answer in call.answers if answer[0] is reply), call.answers[-1])
-        if model.cost is not None or turn.model is None:
-            turn.model = model
+        if model.cost is not None or attempt.model is None:
+            attempt.model = model
         return client
 
     try:
         reply = _ask(function, call, own)
-        return (yield from read(_Within(call, reply) if isinstance(reply, Iterator) else reply, turn, source))
+        return (yield from read(_Within(call, reply) if isinstance(reply, Iterator) else reply, attempt, source))
     except Exception as error:
-        failure = as_llm_error(error, turn, source())
+        failure = as_llm_error(error, attempt, source())
     raise failure
 
 
 def _ask(function: Callable[..., Any], call: PlainCall, source: Source) -> Any:
     """Call it, and once more if what we put into the request is what it could not take."""
-    turn = call.turn
+    attempt = call.attempt
     token = PLAIN_CALL.set(call)
     try:
-        call.request, sent = _plain_request(turn, source)
+        call.request, sent = _plain_request(attempt, source)
         try:
-            return function(call.request, run=turn.run)
+            return function(call.request, run=attempt.run)
         except UnicodeEncodeError:
             if _SURROGATES in source.refuses or well_formed(text := to_json(call.request)) == text:
                 raise
             source.refuses |= {_SURROGATES}
         except Exception as error:
-            if not sent or not (refused := refused_fields(as_llm_error(error, turn, source), sent) & sent):
+            if not sent or not (refused := refused_fields(as_llm_error(error, attempt, source), sent) & sent):
                 raise
             source.refuses |= refused
-        call.request, _ = _plain_request(turn, source)
-        return function(call.request, run=turn.run)
+        call.request, _ = _plain_request(attempt, source)
+        return function(call.request, run=attempt.run)
     finally:
         PLAIN_CALL.reset(token)
 
 
-def _plain_request(turn: Turn, source: Source) -> tuple[Json, set[str]]:
+def _plain_request(attempt: Attempt, source: Source) -> tuple[Json, set[str]]:
     """The request, and the names of the opaque fields in it."""
-    given = format_request(turn.system_prompt, turn.messages, turn.tools) if turn.request is None else turn.request
-    request = {**given, **copy.deepcopy(dict(turn.options))} if turn.options else copy.copy(given)
+    given = (
+        format_request(attempt.system_prompt, attempt.messages, attempt.tools)
+        if attempt.request is None
+        else attempt.request
+    )
+    request = {**given, **copy.deepcopy(dict(attempt.options))} if attempt.options else copy.copy(given)
     sent: set[str] = set()
     wanted = not source.refuses & OPAQUE_FIELDS
-    if wanted and isinstance(entries := request.get("messages"), list) and _has_opaque(turn, source):
+    if wanted and isinstance(entries := request.get("messages"), list) and _has_opaque(attempt, source):
         request["messages"] = entries = list(entries)
-        for index, message in enumerate(sources_of(entries, turn.messages)):
+        for index, message in enumerate(sources_of(entries, attempt.messages)):
             if isinstance(message, AssistantMessage) and message.origin == source.origin:
                 entries[index] = with_opaque(entries[index], message)
                 sent.update(entries[index], *entries[index].get("tool_calls") or ())
@@ -141,10 +145,10 @@ def _plain_request(turn: Turn, source: Source) -> tuple[Json, set[str]]:
     return request, sent & OPAQUE_FIELDS
 
 
-def _has_opaque(turn: Turn, source: Source) -> bool:
+def _has_opaque(attempt: Attempt, source: Source) -> bool:
     return any(
         message.opaque or any(call.opaque for call in getattr(message, "tool_calls", ()))
-        for message in turn.messages
+        for message in attempt.messages
         if isinstance(message, AssistantMessage) and message.origin == source.origin
     )
 

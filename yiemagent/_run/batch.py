@@ -26,7 +26,7 @@ from ..tools.outcomes import (
     PreparedToolCall,
     UnapprovedToolCall,
 )
-from .state import Ledger
+from .state import RunState
 from .steps import Pause
 
 # After an abort, tools on other threads get this long to return before they are abandoned.
@@ -39,7 +39,7 @@ class Batch:
     def __init__(
         self,
         site: CallSite,
-        ledger: Ledger,
+        ledger: RunState,
         decided: Mapping[str, bool | str],
         answered: Mapping[str, ImmediateOutcome],
     ) -> None:

@@ -46,7 +46,7 @@ def _decisions(decisions: Mapping[str, bool | str] | None) -> dict[str, bool | s
 
 
 @frozen
-class Order:
+class RunInput:
     """A message with its options, checked and copied on the caller's thread. With no message, it resumes."""
 
     message: UserMessage | None

@@ -51,7 +51,7 @@ class Sink:
                     log.exception("event_sink raised on %s; the run goes on", type(event).__name__)
 
 
-class Ledger:
+class RunState:
     """Any thread may end the run. From then on its own thread, which may be stuck in user code, changes nothing."""
 
     def __init__(

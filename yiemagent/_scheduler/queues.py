@@ -5,7 +5,7 @@ import queue
 from contextlib import AbstractContextManager
 from typing import Any, Literal
 
-from .._run.inputs import Order
+from .._run.inputs import RunInput
 from ..errors import AgentError
 from ..results import Response
 
@@ -18,7 +18,7 @@ _SAME_IF_EQUAL = (str, int, float, bytes)
 class Job:
     """An accepted order, until it has its outcome. With no `context`, it runs on its caller's thread."""
 
-    def __init__(self, order: Order, *, streaming: bool = False) -> None:
+    def __init__(self, order: RunInput, *, streaming: bool = False) -> None:
         self.order = order
         self.streaming = streaming
         self.context: contextvars.Context | None = None

@@ -16,7 +16,7 @@ from .._base.fork import halt_if_forked, this_process
 from .._base.logs import log
 from .._run.conversation import Conversation
 from .._run.settings import Settings
-from .._run.state import Ledger, Sink
+from .._run.state import RunState, Sink
 from ..errors import AbortedError, AgentBusyError, AgentError, AgentStoppedError, AgentTimeoutError, RunStoppedError
 from ..loop import Run, as_agent_error
 from ..messages import Message
@@ -30,10 +30,10 @@ _ABORT_GRACE = 0.5
 _SINK_PATIENCE = 0.2
 
 
-class Active:
+class ActiveRun:
     """The job whose turn it is, and those that joined it."""
 
-    def __init__(self, job: Job, ledger: Ledger) -> None:
+    def __init__(self, job: Job, ledger: RunState) -> None:
         self.job = job
         self.jobs = [job]
         self.ledger = ledger
@@ -42,7 +42,7 @@ class Active:
         self.timers: list[threading.Timer] = []
 
 
-class Dispatcher:
+class Scheduler:
     """One for each agent in each process: a forked child starts with empty queues and no run."""
 
     def __init__(self, settings: Settings, conversation: Conversation) -> None:
@@ -50,7 +50,7 @@ class Dispatcher:
         self.conversation = conversation
         self.process = this_process()
         self.sink = Sink(settings.observers)
-        self.active: Active | None = None
+        self.active: ActiveRun | None = None
         self.last_error: str | None = None
         self._changed = threading.Condition()
         self._queues = Queues()
@@ -87,7 +87,7 @@ class Dispatcher:
     def _has_room(self, job: Job, lane: Lane) -> bool:
         return self._queues.has_room(job, lane, self.active.jobs if self.active else [])
 
-    def _wait_for_room(self, job: Job, lane: Lane, deadline: float | None) -> Active | None:
+    def _wait_for_room(self, job: Job, lane: Lane, deadline: float | None) -> ActiveRun | None:
         self._asks_without_slot += job.claimed  # an ask waits behind the queue even before it has a slot
         try:
             if (turn := self._advance()) is None and not self._has_room(job, lane):
@@ -124,7 +124,7 @@ class Dispatcher:
 
     # Choosing and running
 
-    def _advance(self) -> Active | None:
+    def _advance(self) -> ActiveRun | None:
         """Give the next job its turn, if the agent is free. Returns it if it needs the agent's thread."""
         if self.active is not None or not (waiting := self._queues.waiting()):
             return None
@@ -140,8 +140,8 @@ class Dispatcher:
                 log.warning("The agent's output queue is full, so queued messages wait. Call take_response.")
             return None
         self._unlist(job := waiting[0])
-        ledger = Ledger(self.settings, self.conversation, self.sink, job.order.deps, streaming=job.streaming)
-        self.active = Active(job, ledger)
+        ledger = RunState(self.settings, self.conversation, self.sink, job.order.deps, streaming=job.streaming)
+        self.active = ActiveRun(job, ledger)
         self._changed.notify_all()
         return None if job.context is None else self.active
 
@@ -153,7 +153,7 @@ class Dispatcher:
         self._changed.notify_all()
         return self._queues.remove(job)
 
-    def _start(self, turn: Active | None) -> None:
+    def _start(self, turn: ActiveRun | None) -> None:
         while turn is not None:
             thread = threading.Thread(target=self._serve, args=([turn],), name="yiemagent-agent", daemon=True)
             try:
@@ -164,8 +164,8 @@ class Dispatcher:
             else:
                 self._thread, turn = thread, None
 
-    def _serve(self, first: list[Active]) -> None:
-        turn: Active | None = first.pop()  # a thread keeps its arguments, and they would keep the run's deps
+    def _serve(self, first: list[ActiveRun]) -> None:
+        turn: ActiveRun | None = first.pop()  # a thread keeps its arguments, and they would keep the run's deps
         while turn is not None:
             turn.thread = threading.current_thread()
             context = turn.job.context or contextvars.Context()
@@ -173,7 +173,7 @@ class Dispatcher:
             halt_if_forked(self.process)
             turn = self._hand_on(turn)
 
-    def _run_in_scope(self, turn: Active) -> None:
+    def _run_in_scope(self, turn: ActiveRun) -> None:
         try:
             with ExitStack() as stack:
                 if turn.job.scope is not None:
@@ -183,10 +183,10 @@ class Dispatcher:
             log.warning("A run on the agent's thread was interrupted", exc_info=True)
             turn.ledger.fail(as_agent_error(error))
 
-    def steps(self, turn: Active) -> Generator[None, None, None]:
+    def steps(self, turn: ActiveRun) -> Generator[None, None, None]:
         return Run(turn.job.order, turn.ledger, lambda: self._join(turn)).steps()
 
-    def _join(self, turn: Active) -> tuple[Message, ...]:
+    def _join(self, turn: ActiveRun) -> tuple[Message, ...]:
         messages = []
         with self._changed:
             for job in self._queues.jobs("input"):
@@ -197,7 +197,7 @@ class Dispatcher:
                 messages.append(job.order.message)
         return tuple(filter(None, messages))
 
-    def _hand_on(self, turn: Active) -> Active | None:
+    def _hand_on(self, turn: ActiveRun) -> ActiveRun | None:
         with self._changed:
             if self.active is not turn:
                 return None
@@ -211,7 +211,7 @@ class Dispatcher:
                 self._settle(job, outcome)
             return self._advance()
 
-    def release(self, turn: Active) -> None:
+    def release(self, turn: ActiveRun) -> None:
         """The run has ended: give out its outcome, and let the next one begin."""
         if self.process == this_process():
             self._start(self._hand_on(turn))
@@ -224,7 +224,7 @@ class Dispatcher:
 
     # Waiting
 
-    def take_turn(self, job: Job, timeout: float | None) -> Active:
+    def take_turn(self, job: Job, timeout: float | None) -> ActiveRun:
         """Wait until `job` may run on this thread. The caller must `release` what this returns."""
         deadline = deadline_after(timeout)
         job.claimed = True
@@ -312,7 +312,7 @@ class Dispatcher:
         if (turn := self.active) is not None:
             self._abort(turn, reason)
 
-    def _abort(self, turn: Active, reason: AgentError, *, in_a_hurry: bool = False) -> None:
+    def _abort(self, turn: ActiveRun, reason: AgentError, *, in_a_hurry: bool = False) -> None:
         """Ending a suspended stream calls its sink and its store. `in_a_hurry` leaves that to another thread."""
 
         def give_up() -> None:
@@ -327,7 +327,7 @@ class Dispatcher:
         elif on_agents_thread:
             self._later(turn, _ABORT_GRACE, give_up)
 
-    def _later(self, turn: Active, delay: float, action: Callable[[], None]) -> None:
+    def _later(self, turn: ActiveRun, delay: float, action: Callable[[], None]) -> None:
         if delay <= 0:
             return action()
         timer = threading.Timer(delay, action)
@@ -338,13 +338,13 @@ class Dispatcher:
             turn.timers.append(timer)
         timer.start()
 
-    def suspend(self, turn: Active) -> bool:
+    def suspend(self, turn: ActiveRun) -> bool:
         """A stream is about to yield. False if it was aborted: it must then run to its end first."""
         with self._changed:
             turn.suspended = not turn.ledger.signal.aborted
             return turn.suspended
 
-    def unsuspend(self, turn: Active) -> None:
+    def unsuspend(self, turn: ActiveRun) -> None:
         with self._changed:
             turn.suspended, turn.thread = False, threading.current_thread()
 

@@ -6,7 +6,7 @@ from typing import Protocol
 from attrs import evolve
 
 from .._base.callbacks import refuse_async, with_run
-from .._run.state import Ledger
+from .._run.state import RunState
 from ..loop import prepare_context
 from ..messages import Message, UserMessage
 from ..run import RunContext
@@ -72,13 +72,13 @@ def check_count(value: object, name: str, *, least: int) -> None:
         raise ValueError(f"{name} must be a whole number, at least {least}, not {value!r}")
 
 
-def ledger_of(run: RunContext | None) -> Ledger | None:
+def ledger_of(run: RunContext | None) -> RunState | None:
     """None outside an agent's run, as in a unit test."""
-    ledger: Ledger | None = run._ledger if run else None
+    ledger: RunState | None = run._ledger if run else None
     return ledger
 
 
-def exchange_starts(ledger: Ledger) -> list[int]:
+def exchange_starts(ledger: RunState) -> list[int]:
     """The places in memory at which the history can be cut. None lies inside what the run has added."""
     before_run = ledger.messages[: ledger.first - ledger.conversation.forgotten + 1]
     return [0, *(at for at, message in enumerate(before_run) if at and isinstance(message, UserMessage))]

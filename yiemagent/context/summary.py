@@ -10,9 +10,9 @@ from attrs import evolve
 from .._base.callbacks import refuse_async
 from .._base.logs import log
 from .._base.sealed import seal
-from .._llm.attempt import Turn
+from .._llm.attempt import Attempt
 from .._llm.calling import call_model, models_of
-from .._run.state import Ledger
+from .._run.state import RunState
 from .._run.steps import Summary
 from .._run.window import WindowFacts, message_units, text_units
 from ..errors import LLMError
@@ -71,7 +71,7 @@ def _as_exchange(summary: Summary | None) -> tuple[Message, ...]:
 
 class _Summarizer:
     def __init__(
-        self, ledger: Ledger, llm_call: Callable[..., Any] | None, max_tokens: int | None, instructions: str
+        self, ledger: RunState, llm_call: Callable[..., Any] | None, max_tokens: int | None, instructions: str
     ) -> None:
         self._ledger = ledger
         self._llm_call = llm_call
@@ -113,7 +113,9 @@ class _Summarizer:
             lines = [line if len(line) <= longest else f"{line[:longest]} [...]" for line in lines]
         question = "\n".join(["Notes so far:", so_far.text if so_far else "(none)", "", "New messages:", *lines])
         asked = (UserMessage(question),)
-        turn = Turn(system_prompt=self._instructions, messages=asked, tools={}, run=ledger.context, model=self._model)
+        turn = Attempt(
+            system_prompt=self._instructions, messages=asked, tools={}, run=ledger.context, model=self._model
+        )
         if self._llm_call is None and settings.format_msg_for_llm is not None:
             turn.request = settings.format_msg_for_llm(AgentContext(self._instructions, asked), run=ledger.context)
         deltas = call_model(self._llm_call or settings.llm_call, turn)

@@ -20,7 +20,7 @@ from ..run import AbortSignal, RunContext, on_abort, raise_if_aborted
 from ._catalog import MAX_CALLERS
 from ._handshake import Era, check_era
 from ._http.channel import Address, Bounds, Link
-from ._http.session import COURTESY, Session, Shared
+from ._http.session import NOTIFY_TIMEOUT, Session, Shared
 from .client import BuiltInTransport, Transport
 from .protocol import Json, StatusError, call_error
 
@@ -57,14 +57,14 @@ class _Sessions:
                     idle = (key for key, each in self._by_caller.items() if not each.users)
                     evicted = self._by_caller.pop(next(idle, b""), None)
             if evicted:
-                self.shared.in_background(partial(evicted.end, time.monotonic() + COURTESY))
+                self.shared.in_background(partial(evicted.end, time.monotonic() + NOTIFY_TIMEOUT))
 
     def close(self) -> None:
         self.shared.closing.abort()
         with self._lock:
             sessions, self._by_caller = self._by_caller, OrderedDict()
-        deadline = time.monotonic() + 2 * COURTESY
-        self.shared.join(deadline - COURTESY)  # cancellations go out while their sessions still exist
+        deadline = time.monotonic() + 2 * NOTIFY_TIMEOUT
+        self.shared.join(deadline - NOTIFY_TIMEOUT)  # cancellations go out while their sessions still exist
         for session in sessions.values():
             session.end(deadline)
         self.shared.join(deadline)

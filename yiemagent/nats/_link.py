@@ -23,7 +23,7 @@ from ..errors import AgentTimeoutError, describe
 from ..limits import backoff
 from ..run import on_abort, raise_if_aborted
 from ._dial import Address, Dialer, hang_up
-from ._loop import FAREWELL, LoopThread, Wait, join_loop, leave_loop
+from ._loop import FLUSH_TIMEOUT, LoopThread, Wait, join_loop, leave_loop
 from .errors import NatsError, RefusedError, TooLargeError
 
 T = TypeVar("T")
@@ -208,7 +208,7 @@ class Link:
 
     async def _dismiss(self, client: Client) -> None:
         with suppress(Exception):
-            await asyncio.wait_for(client.close(), FAREWELL)
+            await asyncio.wait_for(client.close(), FLUSH_TIMEOUT)
 
     async def _restore(self) -> None:
         """Servers must come back by themselves. Callers connect when they next need to."""
@@ -352,7 +352,7 @@ class Link:
         """When this returns, the listener has been given every message that the broker had meant for it."""
         if (subscription := self._listeners.pop(listener, None)) and self._client is not None:
             with suppress(TimeoutError, NatsPyError):
-                await asyncio.wait_for(subscription.drain(), FAREWELL)  # type: ignore[no-untyped-call]
+                await asyncio.wait_for(subscription.drain(), FLUSH_TIMEOUT)  # type: ignore[no-untyped-call]
 
     # Closing
 
@@ -362,9 +362,9 @@ class Link:
         if (runner := self._runner) is None:
             return
         runner.call(self.spawn, self._end, timeout)
-        if wait and self._ended.wait(None if timeout is None else timeout + 5 * FAREWELL) and self._was_last:
-            runner.ended.wait(2 * FAREWELL)
-            runner.thread.join(FAREWELL)
+        if wait and self._ended.wait(None if timeout is None else timeout + 5 * FLUSH_TIMEOUT) and self._was_last:
+            runner.ended.wait(2 * FLUSH_TIMEOUT)
+            runner.thread.join(FLUSH_TIMEOUT)
 
     async def _end(self, timeout: float | None) -> None:
         if self._ending:
@@ -380,7 +380,7 @@ class Link:
         try:
             drains = [listener.drain(timeout) for listener in tuple(self.services)]
             await asyncio.gather(*drains, return_exceptions=True)
-            async with asyncio.timeout(FAREWELL):
+            async with asyncio.timeout(FLUSH_TIMEOUT):
                 if self._posts:
                     await self._send_posts()
                 await self.flush()
@@ -391,6 +391,6 @@ class Link:
         if self._client is not None:
             self._on_loss(self._client)
         if others := self._tasks - {asyncio.current_task()}:
-            await asyncio.wait(others, timeout=FAREWELL)
+            await asyncio.wait(others, timeout=FLUSH_TIMEOUT)
         self._was_last = leave_loop(self)
         self._ended.set()

@@ -19,7 +19,7 @@ from .._base.fork import PerProcess, halt_if_forked, this_process
 from .._base.logs import log
 from ..run import AbortSignal
 
-FAREWELL = 1.0  # seconds that a closing connection gives the broker to take its last messages
+FLUSH_TIMEOUT = 1.0  # seconds that a closing connection gives the broker to take its last messages
 
 
 class Wait:
@@ -90,7 +90,7 @@ class LoopThread:
         if tasks := asyncio.all_tasks(self.loop):
             for task in tasks:
                 task.cancel()
-            self.loop.run_until_complete(asyncio.wait(tasks, timeout=FAREWELL))
+            self.loop.run_until_complete(asyncio.wait(tasks, timeout=FLUSH_TIMEOUT))
         self.loop.close()
         undo()
         self.ended.set()

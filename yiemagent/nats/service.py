@@ -17,7 +17,7 @@ from .._base.logs import log
 from ..errors import AbortedError, AgentError, AgentTimeoutError, describe
 from ..run import AbortSignal, raise_if_aborted
 from ._link import CANCEL, MAX_BACKLOG, MAX_BACKLOG_BYTES, SIDE, Link, Mail, Mailbox
-from ._loop import FAREWELL
+from ._loop import FLUSH_TIMEOUT
 from ._request import CALLER_HEADER, ERROR_CODE_HEADER, ERROR_HEADER, PING, TIMEOUT_HEADER, nobody_listens
 from ._workers import HandlerFailed, Workers, in_handler
 from .errors import NatsError, RefusedError, TooLargeError
@@ -145,7 +145,7 @@ class NatsService:
         if self._process == this_process():
             self._service.link.call(self._service.link.spawn, self._service.drain, timeout)
             if not in_handler():
-                self._service.join(None if timeout is None else timeout + 5 * FAREWELL)
+                self._service.join(None if timeout is None else timeout + 5 * FLUSH_TIMEOUT)
 
     def wait(self, timeout: float | None = None) -> bool:
         """Block until it is closed, as a server's main thread does. False if `timeout` passed first."""
@@ -203,7 +203,7 @@ class Service:
     def join(self, timeout: float | None) -> None:
         if self.ended.wait(timeout):
             for thread in self._leaving:
-                thread.join(FAREWELL)
+                thread.join(FLUSH_TIMEOUT)
 
     async def receive(self, message: Msg) -> None:
         if len(self._tasks) >= MAX_BACKLOG + self._capacity or self._bytes > 4 * MAX_BACKLOG_BYTES:
@@ -309,7 +309,7 @@ class Service:
             for call in self._calls:
                 call.abort(AbortedError(_CLOSED), leave_handler=True)
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._drained.wait(), 2 * FAREWELL)
+                await asyncio.wait_for(self._drained.wait(), 2 * FLUSH_TIMEOUT)
             self._end()
 
     async def _finish(self) -> None:
@@ -317,7 +317,7 @@ class Service:
         while self._tasks:
             await asyncio.wait(self._tasks)
         with suppress(NatsError, TimeoutError):  # the process may exit next, so the replies must be out
-            await asyncio.wait_for(self.link.flush(), FAREWELL)
+            await asyncio.wait_for(self.link.flush(), FLUSH_TIMEOUT)
         self._end()
 
     def _end(self) -> None:

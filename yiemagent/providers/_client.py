@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 from attrs import evolve
 
-from .._llm.attempt import Turn
+from .._llm.attempt import Attempt
 from .._llm.calling import PLAIN_CALL, Caller, as_llm_error
 from .._llm.failures import refused_fields
 from .._llm.formats.encoder import Encoder, to_bytes
@@ -65,80 +65,80 @@ class ChatClient(Caller):
         """
         if not isinstance(request, Mapping) or not isinstance(request.get("messages"), list | tuple):
             raise TypeError('a request is a dict with a list of "messages"; to ask a question, use ask_agent')
-        turn = Turn(system_prompt="", messages=(), tools={}, run=run or RunContext(), request=dict(request))
+        attempt = Attempt(system_prompt="", messages=(), tools={}, run=run or RunContext(), request=dict(request))
         if outer := PLAIN_CALL.get():
-            turn.messages, turn.run = outer.turn.messages, run or outer.turn.run
+            attempt.messages, attempt.run = outer.attempt.messages, run or outer.attempt.run
             # A wrapper's questions of its own, such as a check of the prompt, want a whole reply.
             last = list(outer.request.get("messages") or ())[-1:]
-            turn.stream = outer.turn.stream and any(entry in request["messages"] for entry in last)
-        source = self._source_for(turn)
+            attempt.stream = outer.attempt.stream and any(entry in request["messages"] for entry in last)
+        source = self._source_for(attempt)
         try:
-            reply = self._request(turn, source)
+            reply = self._request(attempt, source)
             if isinstance(reply, dict):
                 Draft().read_envelope(reply)  # raises for a failure that came as a 200
         except Exception as error:
-            failure = as_llm_error(error, turn, source)
+            failure = as_llm_error(error, attempt, source)
         else:
             if outer:
-                outer.answers.append((reply, source, turn.model or self.model))
+                outer.answers.append((reply, source, attempt.model or self.model))
             return reply
         raise failure
 
     def _models(self) -> tuple[LLMModel | None, ...]:
         return (self.model,)
 
-    def _call(self, turn: Turn, place: str) -> Reading:
-        source = self._source_for(turn)
+    def _call(self, attempt: Attempt, place: str) -> Reading:
+        source = self._source_for(attempt)
         try:
-            return (yield from read(self._request(turn, source), turn, lambda: source))
+            return (yield from read(self._request(attempt, source), attempt, lambda: source))
         except Exception as error:
-            failure = as_llm_error(error, turn, source)
+            failure = as_llm_error(error, attempt, source)
         raise failure  # outside the handler, so that the server's unredacted words are not its context
 
-    def _source_for(self, turn: Turn) -> Source:
-        """Set `turn.model`. A run's options may name another model, to which nothing known of ours applies."""
-        name = turn.options.get("model") or (turn.request or {}).get("model") or self.model.id
+    def _source_for(self, attempt: Attempt) -> Source:
+        """Set `attempt.model`. A run's options may name another model, to which nothing known of ours applies."""
+        name = attempt.options.get("model") or (attempt.request or {}).get("model") or self.model.id
         own = self.model if name == self.model.id else LLMModel(str(name))
         # The agent's `model=` fills in for a client that was given a bare name.
-        if turn.model is None or own.cost is not None or own is not self.model:
-            turn.model = own
+        if attempt.model is None or own.cost is not None or own is not self.model:
+            attempt.model = own
         return self._source if own is self.model else evolve(self._source, origin=f"{self._address} {name}")
 
-    def _request(self, turn: Turn, source: Source) -> Any:
+    def _request(self, attempt: Attempt, source: Source) -> Any:
         """Send it, and once more without any optional field that the server calls unsupported."""
-        body, stream, sent = self._encode(turn, source.origin, source.refuses)
+        body, stream, sent = self._encode(attempt, source.origin, source.refuses)
         try:
-            return self._send(body, turn.run, stream)
+            return self._send(body, attempt.run, stream)
         except LLMError as error:
             if (refused := refused_fields(error, sent)) <= source.refuses:
                 raise
-        reply = self._send(self._encode(turn, source.origin, source.refuses | refused)[0], turn.run, stream)
+        reply = self._send(self._encode(attempt, source.origin, source.refuses | refused)[0], attempt.run, stream)
         source.refuses |= refused
         return reply
 
-    def _encode(self, turn: Turn, origin: str, refuses: frozenset[str]) -> tuple[bytes, bool, set[str]]:
-        options = {"model": self.model.id, **self._options, **_flat(turn.request or {}), **_flat(turn.options)}
+    def _encode(self, attempt: Attempt, origin: str, refuses: frozenset[str]) -> tuple[bytes, bool, set[str]]:
+        options = {"model": self.model.id, **self._options, **_flat(attempt.request or {}), **_flat(attempt.options)}
         options = {name: value for name, value in options.items() if value is not None}
-        stream = bool(options.get("stream", turn.stream if self._stream is None else self._stream))
+        stream = bool(options.get("stream", attempt.stream if self._stream is None else self._stream))
         options["stream"] = stream
         key = (self, origin, refuses)
         fresh = partial(self._encoder, self.model, origin, refuses)
         try:
             if "messages" in options:
                 encoder = fresh()
-                system = encoder.add_entries(list(options.pop("messages")), turn.messages)
-            elif turn.request is not None:
+                system = encoder.add_entries(list(options.pop("messages")), attempt.messages)
+            elif attempt.request is not None:
                 raise KeyError("messages")
             else:
                 # Out of the memo while it changes, so that a failure cannot leave half a message in it.
-                encoder, system = turn.memo.pop(key, None) or fresh(), turn.system_prompt
-                if not encoder.extend(turn.messages):
-                    (encoder := fresh()).extend(turn.messages)
-                turn.memo[key] = encoder
-            if "tools" in options or turn.request is not None:
+                encoder, system = attempt.memo.pop(key, None) or fresh(), attempt.system_prompt
+                if not encoder.extend(attempt.messages):
+                    (encoder := fresh()).extend(attempt.messages)
+                attempt.memo[key] = encoder
+            if "tools" in options or attempt.request is not None:
                 tools = encoder.given_tools(options.pop("tools", []))
             else:
-                tools = encoder.tools(turn.tools)
+                tools = encoder.tools(attempt.tools)
             return encoder.body(system, tools, options), stream, encoder.sent
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             problem = f"{error} is missing" if isinstance(error, KeyError) else error

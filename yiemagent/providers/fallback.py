@@ -6,7 +6,7 @@ from typing import Any
 
 from .._base.callbacks import with_run
 from .._base.logs import log
-from .._llm.attempt import Turn
+from .._llm.attempt import Attempt
 from .._llm.calling import PLAIN_CALL, Caller, call_model, models_of
 from .._llm.failures import to_error
 from .._llm.formats.request import Json
@@ -34,7 +34,7 @@ class Fallback(Caller):
     def __call__(self, request: Json, *, run: RunContext | None = None) -> Any:
         """Return the reply of the first member that does not raise."""
         outer = PLAIN_CALL.get()
-        run = run or (outer.turn.run if outer else RunContext())
+        run = run or (outer.attempt.run if outer else RunContext())
         errors = []
         for member in self._adapted:
             try:
@@ -47,22 +47,22 @@ class Fallback(Caller):
     def _models(self) -> tuple[LLMModel | None, ...]:
         return tuple(model for member in self._members for model in models_of(member))
 
-    def _call(self, turn: Turn, place: str) -> Reading:
+    def _call(self, attempt: Attempt, place: str) -> Reading:
         errors = []
-        model, request, spent = turn.model, turn.request, NO_USAGE
+        model, request, spent = attempt.model, attempt.request, NO_USAGE
         for position, member in enumerate(self._members):
-            turn.model = model if position == 0 or self._stands_for(model, member) else None
-            turn.request = request if request is None or isinstance(member, Caller) else copy.deepcopy(request)
+            attempt.model = model if position == 0 or self._stands_for(model, member) else None
+            attempt.request = request if request is None or isinstance(member, Caller) else copy.deepcopy(request)
             try:
-                return (yield from call_model(member, turn, f"{place}/{position}" if position else place))
+                return (yield from call_model(member, attempt, f"{place}/{position}" if position else place))
             except LLMError as error:
-                if turn.shown:
+                if attempt.shown:
                     raise
                 log.warning("Model %d of %d failed: %s", position + 1, len(self._members), error)
                 errors.append(error)
             finally:
-                turn.usage = spent = spent + turn.usage
-                turn.request = request
+                attempt.usage = spent = spent + attempt.usage
+                attempt.request = request
         raise _all_failed(errors)
 
     def _stands_for(self, model: LLMModel | None, member: object) -> bool:

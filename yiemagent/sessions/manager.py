@@ -9,7 +9,7 @@ from typing import Any, Self
 from .._base.cancel import check_timeout, deadline_after, time_left
 from .._base.logs import log
 from .._run.conversation import Conversation
-from .._run.inputs import Order
+from .._run.inputs import RunInput
 from ..agent import YiemAgent
 from ..api import Prompt, stream_order
 from ..events import Event, RunEndEvent
@@ -114,7 +114,7 @@ class Sessions:
         It takes the lease now, waiting up to `wait`, and raises now if the conversation cannot take the message.
         `timeout` is one deadline for that wait and the run.
         """
-        order = Order(to_user_message(message), deps, output_type, request_id, options)
+        order = RunInput(to_user_message(message), deps, output_type, request_id, options)
         bounds = check_timeout(timeout), check_timeout(wait, "wait")
         deadline = deadline_after(bounds[0])
         lease = self._hold(id, min((bound for bound in bounds if bound is not None), default=None))

@@ -24,7 +24,7 @@ from ...messages import (
     calls_of,
 )
 from ...run import raise_if_aborted
-from ..attempt import Turn
+from ..attempt import Attempt
 from ..failures import BadReply
 from .arguments import read_arguments, read_name
 from .draft import CUT_OFF, REASONING_FIELDS, USUAL_FINISHES, Choice, Draft, DraftCall
@@ -57,7 +57,7 @@ class Source:
     begins_in_thought: bool = False
 
 
-def read(reply: Any, turn: Turn, source: Callable[[], Source]) -> Reading:
+def read(reply: Any, attempt: Attempt, source: Callable[[], Source]) -> Reading:
     """Read a reply or a stream, and close the stream. `source` is asked late, as a wrapper may choose one late."""
     draft = Draft()
     reader = message = None
@@ -70,17 +70,17 @@ def read(reply: Any, turn: Turn, source: Callable[[], Source]) -> Reading:
             read_reply(reply, draft)
         else:
             for chunk in reply:
-                raise_if_aborted(turn.run.signal)
+                raise_if_aborted(attempt.run.signal)
                 read_chunk(chunk, draft)
-                reader = reader or _text_reader(turn, source())
+                reader = reader or _text_reader(attempt, source())
                 for delta in _take_unread(draft, reader):
                     yield delta
-                    raise_if_aborted(turn.run.signal)
-        raise_if_aborted(turn.run.signal)
-        reader = reader or _text_reader(turn, source())
-        message = _to_message(draft, reader, turn, source())
+                    raise_if_aborted(attempt.run.signal)
+        raise_if_aborted(attempt.run.signal)
+        reader = reader or _text_reader(attempt, source())
+        message = _to_message(draft, reader, attempt, source())
     finally:
-        turn.usage = message.usage if message else draft.usage()
+        attempt.usage = message.usage if message else draft.usage()
         if isinstance(reply, Iterator) or inspect.iscoroutine(reply):
             _close(reply)
     yield from reader.deltas
@@ -95,9 +95,9 @@ def _close(stream: Any) -> None:
         log.exception("Could not close the model's stream")
 
 
-def _text_reader(turn: Turn, source: Source) -> TextReader:
-    tools = turn.tools if turn.read_leaked_calls and turn.options.get("tool_choice") != "none" else {}
-    return TextReader(tools, lambda: not turn.shown, wary=source.begins_in_thought)
+def _text_reader(attempt: Attempt, source: Source) -> TextReader:
+    tools = attempt.tools if attempt.read_leaked_calls and attempt.options.get("tool_choice") != "none" else {}
+    return TextReader(tools, lambda: not attempt.shown, wary=source.begins_in_thought)
 
 
 def _take_unread(draft: Draft, reader: TextReader) -> list[Delta]:
@@ -135,12 +135,12 @@ def _keeping(given: AssistantMessage, message: AssistantMessage) -> AssistantMes
     )
 
 
-def _one_choice(draft: Draft, turn: Turn) -> Choice:
+def _one_choice(draft: Draft, attempt: Attempt) -> Choice:
     """Some gateways split one reply over several choices. True alternatives must not all run."""
     first, *others = draft.choices.values() or [Choice()]
     if len(others) > MAX_BATCH_CALLS:
         raise BadReply(f"sent more than {MAX_BATCH_CALLS:,} choices")
-    for other in others if turn.options.get("n") in (None, 1) else ():
+    for other in others if attempt.options.get("n") in (None, 1) else ():
         if (other.has_text and (first.has_text or first.calls)) or (other.numbered and first.calls):
             continue
         known = [(call.name, call.written()) for call in first.calls]
@@ -165,17 +165,17 @@ def _stop_reason(choice: Choice) -> str:
     return "end_turn"
 
 
-def _to_message(draft: Draft, reader: TextReader, turn: Turn, source: Source) -> AssistantMessage:
-    choice = _one_choice(draft, turn)
+def _to_message(draft: Draft, reader: TextReader, attempt: Attempt, source: Source) -> AssistantMessage:
+    choice = _one_choice(draft, attempt)
     stop_reason = _stop_reason(choice)
     if choice.unread:
         reader.think("".join([text for is_reasoning, text in choice.unread if is_reasoning]))
         reader.feed("".join([text for is_reasoning, text in choice.unread if not is_reasoning]), last=True)
     if draft.streamed:
         order_calls(choice.calls)
-    calls = _to_calls(choice.calls, turn, stop_reason)
+    calls = _to_calls(choice.calls, attempt, stop_reason)
     leaked = reader.finish((lambda call: _repeats(call, calls)) if calls else None)
-    calls = calls or _to_calls(leaked, turn, stop_reason)
+    calls = calls or _to_calls(leaked, attempt, stop_reason)
     text, reasoning = "".join(reader.text), "".join(reader.reasoning).strip()
     if not calls and not text.strip():
         raise _emptiness(stop_reason, reasoning)
@@ -185,13 +185,13 @@ def _to_message(draft: Draft, reader: TextReader, turn: Turn, source: Source) ->
     if text:
         content.append(TextContent(text))
     opaque = join_opaque(choice, streamed=draft.streamed)
-    if opaque and not calls and not (turn.messages and isinstance(turn.messages[-1], ToolResultMessage)):
+    if opaque and not calls and not (attempt.messages and isinstance(attempt.messages[-1], ToolResultMessage)):
         # Plain reasoning is wanted back only from exchanges with calls. Elsewhere it would just fill the window.
         opaque = {name: value for name, value in opaque.items() if name not in REASONING_FIELDS}
     facts: dict[str, Any] = {
         "api": draft.labels.get("api") or source.api,
-        "provider": draft.labels.get("provider") or (turn.model.provider if turn.model else ""),
-        "model": draft.labels.get("model") or (turn.model.id if turn.model else ""),
+        "provider": draft.labels.get("provider") or (attempt.model.provider if attempt.model else ""),
+        "model": draft.labels.get("model") or (attempt.model.id if attempt.model else ""),
         "usage": draft.usage(),
         "origin": source.origin,
         "opaque": opaque,
@@ -218,7 +218,7 @@ def _repeats(leaked: DraftCall, calls: list[AgentToolCall]) -> bool:
     return False
 
 
-def _to_calls(drafts: list[DraftCall], turn: Turn, stop_reason: str) -> list[AgentToolCall]:
+def _to_calls(drafts: list[DraftCall], attempt: Attempt, stop_reason: str) -> list[AgentToolCall]:
     calls = []
     ids = set()
     for draft in drafts:
@@ -232,7 +232,7 @@ def _to_calls(drafts: list[DraftCall], turn: Turn, stop_reason: str) -> list[Age
                 error = str(problem)
         call_id = draft.id if draft.id.strip() and draft.id.isprintable() and draft.id not in ids else new_call_id()
         ids.add(call_id)
-        name = read_name(draft.name, turn.tools)
+        name = read_name(draft.name, attempt.tools)
         calls.append(AgentToolCall(call_id, name, arguments, error=error, opaque=draft.opaque))
     return calls
 

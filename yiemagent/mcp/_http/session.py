@@ -24,7 +24,7 @@ from ..protocol import Json, StatusError, cut, object_at
 from .channel import Bounds, Link, is_stream, streamed
 from .headers import Marks, marks_in, modern_headers
 
-COURTESY = 2.0  # seconds for a message that no caller waits for
+NOTIFY_TIMEOUT = 2.0  # seconds for a message that no caller waits for
 _MAX_LISTENERS = 8  # each holds a thread and a socket; the other callers' lists are renewed when they expire
 _LISTEN_WAIT = 1.0
 _RELISTEN_AFTER = 30.0
@@ -104,7 +104,7 @@ class Session:
         current = self._open
         if current and self._drop(current) and "mcp-session-id" in current.link.headers:
             with suppress(HttpError):
-                current.link.end_session(Bounds(AbortSignal(), sooner(deadline, COURTESY)))
+                current.link.end_session(Bounds(AbortSignal(), sooner(deadline, NOTIFY_TIMEOUT)))
 
     def _turned_away(self, current: _Open, status: int, reply: Json) -> bool:
         """Whether the request was refused for a reason that we can mend. If so, what was stale is forgotten."""
@@ -203,7 +203,9 @@ class Session:
             unsent = isinstance(error, StatusError | ValueError) or (isinstance(error, HttpError) and not error.sent)
             if not (agreement.modern or unsent or self._shared.closing.aborted):
                 notice = handshake.cancellation(id, bounds.signal.aborted)
-                self._shared.in_background(lambda: link.tell(notice, Bounds(AbortSignal(), deadline_after(COURTESY))))
+                self._shared.in_background(
+                    lambda: link.tell(notice, Bounds(AbortSignal(), deadline_after(NOTIFY_TIMEOUT)))
+                )
             raise
         if agreement.modern and method == "tools/list":
             self._note_marks(object_at(response, "result"))
