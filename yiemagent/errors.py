@@ -1,6 +1,8 @@
 """Every error that a run can end in."""
 
-from typing import Any
+from typing import Any, TypeVar
+
+from attrs import frozen
 
 from .models import NO_USAGE, LLMUsage
 
@@ -13,8 +15,19 @@ class AgentError(Exception):
     cost: float | None = None
 
 
+@frozen
+class Complaint:
+    """What a model's server said when it refused a request, kept on the error for the code that mends the request."""
+
+    text: str = ""  # with secrets removed, and not cut short as the error's message is
+    window: int | None = None  # the size of its window in tokens, if it named that
+    tokens: int | None = None  # the size of the request in tokens, if it named that
+
+
 class LLMError(AgentError):
     """The model could not be reached, refused the request, or sent something that is no reply."""
+
+    _complaint = Complaint()
 
     def __init__(
         self, message: str = "", *, status: int | None = None, retryable: bool = False, retry_after: float | None = None
@@ -28,9 +41,17 @@ class LLMError(AgentError):
 class ContextOverflowError(LLMError):
     """The request does not fit the model's window."""
 
-    # What the server said of its window and of the request, in tokens, if it did.
-    _window: int | None = None
-    _tokens: int | None = None
+
+E = TypeVar("E", bound=LLMError)
+
+
+def with_complaint(error: E, complaint: Complaint) -> E:
+    error._complaint = complaint
+    return error
+
+
+def complaint_of(error: LLMError) -> Complaint:
+    return error._complaint
 
 
 class MCPError(AgentError):

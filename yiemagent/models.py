@@ -1,7 +1,7 @@
 """A model: what it is, what it is offered, and what it costs."""
 
 from collections.abc import Callable, Iterable
-from typing import Any, Self, TypeVar
+from typing import Any, TypeVar
 
 from attrs import field, frozen
 from attrs.validators import ge, gt, instance_of, optional
@@ -99,10 +99,14 @@ class ToolSpec:
     def __attrs_post_init__(self) -> None:
         seal(self, "input_schema")
 
-    def _once(self, derive: Callable[[Self], T]) -> T:
-        """`derive(self)`, worked out once for this tool: its validator, its bytes on the wire, its words."""
-        try:
-            value: T = self._derived[derive]
-        except KeyError:
-            value = self._derived[derive] = derive(self)
-        return value
+
+Spec = TypeVar("Spec", bound=ToolSpec)
+
+
+def derived(tool: Spec, derive: Callable[[Spec], T]) -> T:
+    """`derive(tool)`, worked out once and kept on the tool: its validator, its form on a wire, its size."""
+    try:
+        value: T = tool._derived[derive]
+    except KeyError:
+        value = tool._derived[derive] = derive(tool)
+    return value

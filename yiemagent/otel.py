@@ -23,6 +23,7 @@ from .events import (
     ToolExecStartEvent,
     TurnEndEvent,
     TurnStartEvent,
+    scopes_of,
 )
 from .models import LLMUsage
 from .run import TRACE_HEADERS, RunContext
@@ -99,7 +100,7 @@ class OtelSink:
             "gen_ai.tool.call.arguments": to_json(event.arguments) if self._capture else None,
         }
         span = self._start(event, event.tool_call_id, "execute_tool", event.tool_name, attributes)
-        event._scopes.append(partial(_inside, span))
+        scopes_of(event).append(partial(_inside, span))
 
     def _note(self, event: Event, part: object, name: str, error: AgentError) -> None:
         if span := self._spans.get((event.run_id, part)):

@@ -36,6 +36,7 @@ from yiemagent import (
     stream_agent,
     take_response,
 )
+from yiemagent._base.cancel import CancelScope
 from yiemagent._http.endpoint import Endpoint, HttpError
 from yiemagent._http.sse import EventTooLargeError, ServerEvent, SSEParser
 
@@ -271,7 +272,7 @@ def test_a_post_is_never_resent_and_a_failure_says_whether_it_went_out(serve):
         endpoint.request("POST", body=b"{}")
     assert (raised.value.sent, len(server.requests), len(server.connections)) == (True, 2, 1)
     with pytest.raises(HttpError) as raised:
-        endpoint.request("POST", body=b"{}", timeout=0)
+        endpoint.request("POST", body=b"{}", scope=CancelScope(0))
     assert (raised.value.sent, len(server.requests)) == (False, 2)
 
 
@@ -297,7 +298,7 @@ def test_a_late_abort_spares_the_next_user_of_the_connection(serve):
     run = RunContext()
     server = serve(Raw("one"), lambda request: run.signal.abort() or Raw("two"))
     endpoint = Endpoint(server.url)
-    with endpoint.request("GET", signal=run.signal) as first:
+    with endpoint.request("GET", scope=CancelScope(None, run.signal)) as first:
         assert first.read() == b"one"
         with endpoint.request("GET") as second:
             assert second.read() == b"two"

@@ -22,10 +22,11 @@ import requests
 import urllib3
 from requests.adapters import HTTPAdapter
 
+from .._base.cancel import CancelScope
 from .._base.fork import PerProcess
 from .._base.redaction import public_url
 from ..limits import MAX_REPLY_BYTES
-from ..run import AbortSignal, raise_if_aborted
+from ..run import raise_if_aborted
 from ..version import __version__
 from .request_socket import LINE, IdleConnections, Line, cuttable
 
@@ -103,13 +104,12 @@ class Endpoint:
         *,
         body: bytes | None = None,
         headers: Mapping[str, str] | None = None,
-        signal: AbortSignal | None = None,
-        timeout: float | None = None,
+        scope: CancelScope | None = None,
         max_bytes: int | None = MAX_REPLY_BYTES,
     ) -> "Reply":
         """Send a request and wait for the reply's headers, whatever its status. The caller closes the reply.
 
-        `timeout` covers everything up to the body's last byte. `headers` must have passed `check_headers`.
+        `scope` covers everything up to the body's last byte. `headers` must have passed `check_headers`.
         This and the reply's methods raise `HttpError`, or the signal's reason once it is set.
         """
         prepared: Any = requests.PreparedRequest()
@@ -118,7 +118,8 @@ class Endpoint:
         if body is not None:
             prepared.headers.pop("content-length", None)
             prepared.headers["Content-Length"] = str(len(body))
-        line = Line(signal, timeout)
+        scope = scope or CancelScope()
+        line = Line(scope.signal, scope.timeout)
         token = LINE.set(line)
         adapter = None
         try:

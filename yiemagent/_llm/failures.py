@@ -9,7 +9,7 @@ from email.utils import mktime_tz, parsedate_tz
 from typing import Any
 
 from .._base.redaction import readable, redact
-from ..errors import ContextOverflowError, LLMError, describe
+from ..errors import Complaint, ContextOverflowError, LLMError, complaint_of, describe, with_complaint
 
 SHORT_IDS = "short ids"  # among what a server refuses: any call id but nine letters and digits
 
@@ -147,16 +147,14 @@ def failure(
     # Some servers quote the request in a complaint, and its text is not their verdict.
     verdict = _as_text(_without_input(body))[:_SEARCHED_CHARS]
     if _is_overflow(status, verdict):
-        overflow = ContextOverflowError(message, status=status)
-        overflow._window, overflow._tokens = _number(_WINDOW, verdict), _number(_TOKENS, verdict)
-        return overflow
+        sizes = Complaint(window=_number(_WINDOW, verdict), tokens=_number(_TOKENS, verdict))
+        return with_complaint(ContextOverflowError(message, status=status), sizes)
     if advice := advice or _advice(status, headers, verdict):
         message += f" ({readable(advice, secrets)})"
     error = LLMError(
         message, status=status, retryable=_is_transient(status, verdict), retry_after=_retry_after(headers, verdict)
     )
-    vars(error)["_said"] = redact(said, secrets)  # uncut, for `refused_fields`
-    return error
+    return with_complaint(error, Complaint(redact(said, secrets)))
 
 
 def _advice(status: int | None, headers: Mapping[str, str], said: str) -> str | None:
@@ -168,7 +166,7 @@ def _advice(status: int | None, headers: Mapping[str, str], said: str) -> str | 
 
 def refused_fields(error: LLMError, fields: Iterable[str]) -> frozenset[str]:
     """Those of `fields` that the server's complaint calls unsupported, and `SHORT_IDS` if it asks for them."""
-    said = vars(error).get("_said", "")
+    said = complaint_of(error).text
     unsupported = error.status in (400, 422) and re.search(_UNSUPPORTED, said)
     refused = {field for field in fields if unsupported and re.search(rf"\b{field}\b", said)}
     if re.search(r"(?i)tool.?call.?id.{0,200}(length of 9|9 char)", said):

@@ -12,12 +12,13 @@ from attrs import evolve
 from .._base.cancel import deadline_after, time_left
 from .._base.jsonable import to_jsonable_or_repr
 from ..errors import describe
-from ..events import ToolExecEndEvent, ToolExecStartEvent
+from ..events import ToolExecEndEvent, ToolExecStartEvent, scopes_of
 from ..limits import MAX_PARALLEL_CALLS
 from ..messages import AgentToolCall, Content, ImageContent, TextContent, ToolResultMessage, calls_of, sealed
 from ..results import AgentToolResult, ToolListing
 from ..run import on_abort, raise_if_aborted
-from ..tools._lifecycle import CallSite, Execution, blocked, execute_call, finalize_call, prepare_call, refusal
+from ..tools._execution import Execution
+from ..tools._lifecycle import CallSite, blocked, execute_call, finalize_call, prepare_call, refusal
 from ..tools.outcomes import (
     AgentToolCallBatch,
     ExecutedOutcome,
@@ -109,7 +110,7 @@ class Batch:
 
     def _start(self, prepared: PreparedToolCall, start: ToolExecStartEvent, pool: ThreadPoolExecutor | None) -> None:
         ledger, run = self._ledger, self._runs[start.tool_call_id]
-        scopes = [scope() for scope in start._scopes]
+        scopes = [scope() for scope in scopes_of(start)]
         ledger.record_start(start.tool_call_id)
         if pool is None and prepared.tool.timeout is None:
             return self._finish(prepared, execute_call(prepared, run, scopes))

@@ -24,7 +24,8 @@ from ..messages import Message
 from ..models import NO_USAGE, LLMUsage, add_costs
 from ..results import AgentToolResult, Response
 from ..run import AbortSignal, RunContext
-from ..tools._lifecycle import MAY_HAVE_RUN, Execution
+from ..tools._execution import Execution
+from ..tools._lifecycle import MAY_HAVE_RUN
 from .conversation import Conversation, response_of
 from .settings import Settings
 from .steps import Answer, Begin, Pause, Step

@@ -8,9 +8,9 @@ from itertools import accumulate
 from attrs import evolve, frozen
 
 from .._base.sealed import seal
-from ..errors import ContextOverflowError, LLMError
+from ..errors import ContextOverflowError, LLMError, complaint_of
 from ..messages import ImageContent, Message, ReasoningContent, ToolResultMessage, UserMessage, calls_of, sealed
-from ..models import LLMModel, LLMUsage, ToolSpec
+from ..models import LLMModel, LLMUsage, ToolSpec, derived
 from ..tools.state import AgentContext
 
 # Sizes are in units: a guess at tokens, which `WindowFacts.ratio` turns into this model's tokens.
@@ -134,7 +134,7 @@ class Window:
             self._first = next((at for at in starts if messages[at].timestamp == self._trial.first_kept), 0)
         self._messages = messages
         if self._tools[0] is not context.tools:
-            self._tools = context.tools, sum(tool._once(_tool_units) for tool in context.tools.values())
+            self._tools = context.tools, sum(derived(tool, _tool_units) for tool in context.tools.values())
         return self._tools[1] + text_units(context.system_prompt) + _MESSAGE_UNITS
 
     def _thin(self, exchange: tuple[Message, ...], room: int, low: int) -> tuple[Message, ...]:
@@ -178,10 +178,10 @@ class Window:
         if not isinstance(error, ContextOverflowError) and not _filled_a_window(usage):
             return False
         failed = self._sent or self._measure(context) + self._sums[-1]
-        if isinstance(error, ContextOverflowError) and error._window:
-            self.facts = evolve(self.facts, stated=error._window)
-            ratio = (error._tokens or 0) / failed if error._tokens else error._window / failed / _AFTER_AN_OVERFLOW
-            self._trial = evolve(self._trial, stated=error._window, ratio=round(max(ratio, self._trial.ratio), 2))
+        if (said := complaint_of(error)).window:
+            self.facts = evolve(self.facts, stated=said.window)
+            ratio = said.tokens / failed if said.tokens else said.window / failed / _AFTER_AN_OVERFLOW
+            self._trial = evolve(self._trial, stated=said.window, ratio=round(max(ratio, self._trial.ratio), 2))
         if (self._budget() or failed) > failed * _MARGIN:
             self._trial = evolve(self._trial, ceiling=int(failed * _AFTER_AN_OVERFLOW))
         try:

@@ -12,6 +12,7 @@ from .._base.sealed import seal
 from ..loop import prepare_context
 from ..mcp._discovery import LIST_TOOLS, Discovery
 from ..messages import Message, ToolResultMessage, UserMessage, calls_of
+from ..models import derived
 from ..results import ToolListing
 from ..run import RunContext
 from ..tools.definition import AgentTool, wire_name
@@ -76,7 +77,7 @@ def _cached_index(tool_set: _ToolSet) -> Index:
 
 def _index(tools: Tools) -> Index:
     ranked = [tool for name, tool in tools.items() if name != LIST_TOOLS]
-    return _cached_index(_ToolSet(tuple([tool._once(_words_of) for tool in ranked]), ranked))
+    return _cached_index(_ToolSet(tuple([derived(tool, _words_of) for tool in ranked]), ranked))
 
 
 class _Chooser:

@@ -11,7 +11,7 @@ from .._base.jsonable import to_jsonable_or_repr
 from ..errors import MCPError
 from ..messages import Content, ImageContent, TextContent
 from ..results import AgentToolResult
-from ..tools.definition import AgentTool
+from ..tools.definition import AgentTool, RemoteTool
 from ..version import __version__
 
 Json: TypeAlias = dict[str, Any]
@@ -152,7 +152,7 @@ def tool_from_mcp(definition: Json, name: str, execute: Callable[..., AgentToolR
         raise ValueError("its description is not text")
     labels = (definition.get("title"), definition.get("label"), object_at(definition, "annotations").get("title"))
     label = next((each for each in labels if each and isinstance(each, str)), definition["name"])
-    return AgentTool(name, description, schema, execute, label=label)
+    return RemoteTool(name, description, schema, execute, label=label)
 
 
 @frozen

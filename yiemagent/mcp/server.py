@@ -13,10 +13,12 @@ from .._base.callbacks import refuse_async, with_run
 from .._base.jsonable import to_jsonable, to_jsonable_or_repr
 from .._base.logs import log
 from ..errors import describe
-from ..events import Event, Scope, ToolExecEndEvent, ToolExecStartEvent, ToolExecUpdateEvent
+from ..events import Event, Scope, ToolExecEndEvent, ToolExecStartEvent, ToolExecUpdateEvent, scopes_of
+from ..models import derived
 from ..results import AgentToolResult
 from ..run import TRACE_HEADERS, AbortSignal, RunContext, raise_if_aborted
-from ..tools._lifecycle import MAY_HAVE_RUN, run_tool
+from ..tools._execution import run_tool
+from ..tools._lifecycle import MAY_HAVE_RUN
 from ..tools.definition import AgentTool, ToolsLike, as_tools
 from . import protocol
 from .client import BuiltInTransport
@@ -65,7 +67,7 @@ class ToolServer:
                 raise TypeError("thread_scope must be a function that returns a context manager")
             refuse_async(thread_scope, "thread_scope")
         self.tools = as_tools(tools)
-        self.largest = max(((tool._once(_listed_bytes), name) for name, tool in self.tools.items()), default=(0, ""))
+        self.largest = max(((derived(tool, _listed_bytes), name) for name, tool in self.tools.items()), default=(0, ""))
         self._page_size = page_size
         self._sink = None if event_sink is None else with_run(event_sink, "event_sink")
         self._sink_lock = threading.RLock()
@@ -120,7 +122,7 @@ class ToolServer:
             raise _Refusal(protocol.INVALID_PARAMS, f"Invalid cursor: {cut(text, 100)}")
         start, page = int(text), list[Json]()
         for tool in tools[start : start + self._page_size]:
-            page_bytes -= tool._once(_listed_bytes)
+            page_bytes -= derived(tool, _listed_bytes)
             if page and page_bytes < 0:
                 break
             page.append(protocol.tool_to_mcp(tool))
@@ -159,7 +161,7 @@ class ToolServer:
             seen = to_jsonable_or_repr(arguments)
             start = ToolExecStartEvent(call_id, tool.name, seen, run_id=run.run_id, session_id=run.session_id)
             events.emit(start)  # not `run.emit`, whose copy would take the scopes that a tracer adds
-            scopes += start._scopes
+            scopes += scopes_of(start)
         result, is_error = AgentToolResult(MAY_HAVE_RUN, is_error=True), True
         try:
             outcome = run_tool(tool, arguments, run, [scope() for scope in scopes])

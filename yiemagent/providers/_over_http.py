@@ -9,7 +9,7 @@ from itertools import chain
 from typing import Any, ClassVar, Self
 from urllib.parse import urlsplit
 
-from .._base.cancel import check_timeout
+from .._base.cancel import CancelScope, check_timeout
 from .._http.endpoint import Endpoint, HttpError, HttpTimeoutError, Reply, check_headers
 from .._http.sse import EventTooLargeError, ServerEvent, SSEParser
 from .._llm.failures import BadReply, ReportedFailure, failure, to_error
@@ -112,7 +112,7 @@ class HttpChatClient(ChatClient):
             raise LLMError(f"{self._address} needs a key. {self._key_advice()} For another server, pass base_url=.")
         try:
             reply = self._endpoint.request(
-                "POST", body=body, headers=self._headers, signal=run.signal, timeout=self._timeout
+                "POST", body=body, headers=self._headers, scope=CancelScope(self._timeout, run.signal)
             )
             if stream and reply.status < 300:
                 chunks = self._read_stream(reply)

@@ -11,7 +11,7 @@ from .._llm.calling import PLAIN_CALL, Caller, call_model, models_of
 from .._llm.failures import to_error
 from .._llm.formats.request import Json
 from .._llm.replies.reading import Reading
-from ..errors import ContextOverflowError, LLMError
+from ..errors import ContextOverflowError, LLMError, complaint_of, with_complaint
 from ..models import NO_USAGE, LLMModel
 from ..run import RunContext, raise_if_aborted
 
@@ -81,9 +81,8 @@ def _all_failed(errors: list[LLMError]) -> LLMError:
     transient = [error for error in errors if error.retryable]
     failure: LLMError
     if overflows:
-        chosen: LLMError = (widest := max(overflows, key=lambda error: error._window or 0))
-        failure = overflow = ContextOverflowError(message, status=widest.status)
-        overflow._window, overflow._tokens = widest._window, widest._tokens
+        chosen: LLMError = max(overflows, key=lambda error: complaint_of(error).window or 0)
+        failure = with_complaint(ContextOverflowError(message, status=chosen.status), complaint_of(chosen))
     else:
         chosen = min(transient, key=lambda error: error.retry_after or 0) if transient else errors[-1]
         failure = LLMError(message, status=chosen.status, retryable=chosen.retryable, retry_after=chosen.retry_after)

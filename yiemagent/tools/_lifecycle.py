@@ -1,24 +1,20 @@
 """The three phases of a tool call: prepare, execute, finalize. They return outcomes and raise no `Exception`."""
 
-import contextvars
 import difflib
-import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import Executor
 from contextlib import AbstractContextManager, ExitStack
-from types import MappingProxyType
 from typing import Any
 
-from attrs import evolve, frozen
+from attrs import frozen
 
-from .._base.cancel import deadline_after, time_left
 from .._base.jsonable import nests_deeper
 from .._base.logs import log
 from ..errors import AbortedError, AgentTimeoutError, MCPError, describe
 from ..limits import MAX_NESTING
-from ..messages import AgentToolCall, AssistantMessage, AssistantMessageToolCall
+from ..messages import AgentToolCall, AssistantMessage
+from ..models import derived
 from ..results import AgentToolResult, ToolListing
-from ..run import AbortSignal, RunContext, on_abort
+from ..run import RunContext
 from ._typed import TypedFields
 from ._validation import InvalidArguments, Validator, invalid
 from .definition import AgentTool, callbacks_of
@@ -58,7 +54,7 @@ def blocked(reason: object) -> ImmediateOutcome:
     return refusal(f"Tool execution was blocked: {reason or 'no reason was given'}")
 
 
-def _failure(text: str) -> ExecutedOutcome:
+def failed(text: str) -> ExecutedOutcome:
     return ExecutedOutcome(AgentToolResult(text, is_error=True), True)
 
 
@@ -101,7 +97,7 @@ def readable_arguments(call: AgentToolCall) -> dict[str, Any]:
 
 def _checked_arguments(tool: AgentTool, call: AgentToolCall, run: RunContext) -> dict[str, Any]:
     args = readable_arguments(call)
-    callbacks = tool._once(callbacks_of)
+    callbacks = derived(tool, callbacks_of)
     if prepare := callbacks.get("prepare_arguments"):
         args = prepare(args, run=run)
         if not isinstance(args, dict):
@@ -111,9 +107,9 @@ def _checked_arguments(tool: AgentTool, call: AgentToolCall, run: RunContext) ->
         raise InvalidArguments(complaint) if complaint and isinstance(complaint, str) else invalid(["refused"])
     if isinstance(tool.execute, TypedFields):
         args = tool.execute.check(args)
-        if tool._once(_schema_is_the_functions):
+        if derived(tool, _schema_is_the_functions):
             return args
-    return args if validate else tool._once(_validator_of).check(args)
+    return args if validate else derived(tool, _validator_of).check(args)
 
 
 def _schema_is_the_functions(tool: AgentTool) -> bool:
@@ -158,7 +154,7 @@ def execute_call(prepared: PreparedToolCall, run: RunContext, scopes: Scopes = (
         with ExitStack() as stack:
             for scope in scopes:
                 stack.enter_context(scope)
-            value = tool._once(callbacks_of)["execute"](_copy(prepared.args), run=run)
+            value = derived(tool, callbacks_of)["execute"](_copy(prepared.args), run=run)
             try:
                 result = _as_result(value)
             except (TypeError, ValueError) as error:
@@ -166,68 +162,10 @@ def execute_call(prepared: PreparedToolCall, run: RunContext, scopes: Scopes = (
             outcome = ExecutedOutcome(result, bool(result.is_error))
     except Exception as error:
         if run.signal.aborted and isinstance(error, AbortedError | AgentTimeoutError):
-            return _failure(MAY_HAVE_RUN)
+            return failed(MAY_HAVE_RUN)
         log.warning("Tool %s raised", tool.name, exc_info=True)
-        return _failure(str(error) if isinstance(error, MCPError) else describe(error))
-    return outcome or _failure(MAY_HAVE_RUN)  # a scope swallowed the tool's exception
-
-
-class Execution:
-    """A call on another thread, in its own copy of the context. `wake` is called when it ends.
-
-    One with a timeout gets a daemon thread and a signal of its own: a pool's worker could not be abandoned.
-    """
-
-    def __init__(self, prepared: PreparedToolCall, run: RunContext, scopes: Scopes, wake: Callable[[], None]) -> None:
-        timeout = prepared.tool.timeout
-        self.prepared = prepared
-        self.thread: threading.Thread | None = None
-        self.deadline = deadline_after(timeout)
-        self._outer_signal = run.signal
-        self.run = run if timeout is None else evolve(run, signal=AbortSignal())
-        self._scopes = scopes
-        self._wake = wake
-        self._outcomes: list[ExecutedOutcome] = []  # the first counts: the tool's, or the timeout's
-        self._alarm: threading.Timer | None = None
-
-    def start(self, pool: Executor | None = None, *, unattended: bool = False) -> None:
-        """`unattended`: nobody may `poll` at the deadline, as a stream's consumer can be slow."""
-        if unattended and (left := time_left(self.deadline)) is not None:
-            self._alarm = threading.Timer(left, self._time_out)
-            self._alarm.name, self._alarm.daemon = "yiemagent-timer", True
-            self._alarm.start()
-        enter = contextvars.copy_context().run
-        if pool is None or self.deadline is not None:
-            threading.Thread(target=enter, args=(self._work,), name="yiemagent-tool", daemon=True).start()
-        else:
-            pool.submit(enter, self._work)
-
-    def _work(self) -> None:
-        self.thread = threading.current_thread()
-        signal = self.run.signal
-        try:
-            with on_abort(self._outer_signal, lambda: signal.abort(self._outer_signal._reason)):
-                outcome = _failure(NOT_RUN) if signal.aborted else execute_call(self.prepared, self.run, self._scopes)
-        except BaseException as error:  # sys.exit() on this thread has nobody to stop
-            log.warning("Tool %s raised", self.prepared.tool.name, exc_info=True)
-            outcome = _failure(describe(error))
-        self._outcomes.append(outcome)
-        if self._alarm is not None:
-            self._alarm.cancel()
-        self._wake()
-
-    def poll(self) -> ExecutedOutcome | None:
-        """The outcome, if there is one. Past the deadline, the tool is signalled and its result is not wanted."""
-        if not self._outcomes and time_left(self.deadline) == 0:
-            self._time_out()
-        return self._outcomes[0] if self._outcomes else None
-
-    def _time_out(self) -> None:
-        tool = self.prepared.tool
-        text = f"tool {tool.name} timed out after {tool.timeout:g} s. It may have run, or may still be running."
-        self._outcomes.append(_failure(f"TimeoutError: {text}"))
-        self.run.signal.abort(AgentTimeoutError(text))
-        self._wake()
+        return failed(str(error) if isinstance(error, MCPError) else describe(error))
+    return outcome or failed(MAY_HAVE_RUN)  # a scope swallowed the tool's exception
 
 
 def finalize_call(
@@ -252,25 +190,3 @@ def finalize_call(
     else:
         new = AgentToolResult(*parts)
     return FinalizedOutcome(call, new, is_error if new.is_error is None else bool(new.is_error))
-
-
-def run_tool(tool: AgentTool, arguments: Any, run: RunContext, scopes: Scopes = ()) -> FinalizedOutcome:
-    """One call from start to end with no agent around it, as a tool server makes it."""
-    call = AgentToolCall(run.tool_call_id or "call", tool.name, arguments)
-    site = CallSite(
-        AssistantMessageToolCall(tool_calls=[call]), AgentContext(tools=MappingProxyType({tool.name: tool}))
-    )
-    prepared = prepare_call(call, site, run)
-    if isinstance(prepared, UnapprovedToolCall):
-        prepared = blocked("it needs approval, and a tool server cannot ask for that")
-    if isinstance(prepared, ImmediateOutcome):
-        return FinalizedOutcome(call, prepared.result, True)
-    if tool.timeout is None:
-        return finalize_call(prepared, execute_call(prepared, run, scopes), site, run)
-    ended = threading.Event()
-    execution = Execution(prepared, run, scopes, ended.set)
-    execution.start()
-    with on_abort(run.signal, ended.set):
-        while (executed := execution.poll()) is None and not run.signal.aborted:
-            ended.wait(time_left(execution.deadline))
-    return finalize_call(prepared, executed or _failure(MAY_HAVE_RUN), site, run)

@@ -11,7 +11,7 @@ from attrs import evolve, field, frozen
 
 from .._base.callbacks import refuse_async, with_run
 from .._base.cancel import check_timeout
-from ..models import ToolSpec
+from ..models import ToolSpec, derived
 from ._typed import TypedFunction
 
 P = ParamSpec("P")
@@ -47,7 +47,12 @@ class AgentTool(ToolSpec):
         super().__attrs_post_init__()
         if self.label is None:
             object.__setattr__(self, "label", self.name)
-        self._once(callbacks_of)
+        derived(self, callbacks_of)
+
+
+@frozen(eq=False)
+class RemoteTool(AgentTool):
+    """A tool of an MCP server. Its schema is a stranger's, and the server checks each call against it too."""
 
 
 def callbacks_of(tool: AgentTool) -> dict[str, Callable[..., Any]]:
@@ -143,7 +148,7 @@ def as_tools(tools: ToolsLike, *, for_model: bool = False) -> dict[str, AgentToo
     for given in tools.values() if isinstance(tools, Mapping) else tools:
         each = given if isinstance(given, AgentTool) else tool(given)
         if for_model:
-            each = each._once(_as_offered)
+            each = derived(each, _as_offered)
         if each.name in by_name:
             raise ValueError(f"duplicate tool name {each.name!r}; rename one with tool(function, name=...)")
         by_name[each.name] = each

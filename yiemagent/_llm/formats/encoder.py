@@ -8,7 +8,7 @@ from typing import Any
 
 from ..._base.jsonable import to_json
 from ...messages import AssistantMessage, Message, ToolResultMessage
-from ...models import LLMModel, ToolSpec
+from ...models import LLMModel, ToolSpec, derived
 from .request import (
     Json,
     blocks_of,
@@ -83,7 +83,7 @@ class Encoder(ABC):
     def tools(self, tools: Mapping[str, ToolSpec]) -> bytes:
         offered = tuple(tools.values())
         if offered != self._tools[0]:
-            self._tools = offered, b",".join([tool._once(self._tool_bytes) for tool in offered])
+            self._tools = offered, b",".join([derived(tool, self._tool_bytes) for tool in offered])
         return self._tools[1]
 
     def given_tools(self, tools: list[Json]) -> bytes:
@@ -91,7 +91,7 @@ class Encoder(ABC):
 
     @classmethod
     def _tool_bytes(cls, tool: ToolSpec) -> bytes:
-        return to_bytes(cls._tool(json.loads(tool._once(tool_json))))
+        return to_bytes(cls._tool(json.loads(derived(tool, tool_json))))
 
     def _call_id(self, given: str, *, acceptable: bool) -> str:
         """The id for a call on the wire. A replacement is the same in each request, to keep prompt caches warm."""

@@ -22,7 +22,7 @@ from ...messages import (
     ToolResultMessage,
     calls_of,
 )
-from ...models import ToolSpec
+from ...models import ToolSpec, derived
 
 Json = dict[str, Any]
 
@@ -40,7 +40,7 @@ def format_request(
     formatted += [entry for message in messages if (entry := format_message(message))]
     request: Json = {"messages": formatted}
     if offered := [
-        json.loads(tool._once(tool_json)) for tool in (tools.values() if isinstance(tools, Mapping) else tools)
+        json.loads(derived(tool, tool_json)) for tool in (tools.values() if isinstance(tools, Mapping) else tools)
     ]:
         request["tools"] = offered
     return request

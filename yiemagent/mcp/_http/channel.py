@@ -5,7 +5,7 @@ from urllib.parse import urlsplit
 
 from attrs import frozen
 
-from ..._base.cancel import time_left
+from ..._base.cancel import CancelScope, time_left
 from ..._base.redaction import public_url, readable, redact
 from ..._http.endpoint import Endpoint, HttpError, HttpTimeoutError, Reply, check_headers
 from ..._http.sse import EventTooLargeError, SSEParser
@@ -41,7 +41,7 @@ class Address:
         def ask(path: str) -> Reply:
             timeout = time_left(bounds.deadline)
             return self._endpoints[path].request(
-                verb, body=body, headers=headers, signal=bounds.signal, timeout=timeout
+                verb, body=body, headers=headers, scope=CancelScope(timeout, bounds.signal)
             )
 
         path = self._path
