@@ -88,7 +88,8 @@ class Endpoint:
         self._headers = {"user-agent": f"yiemagent/{__version__}"}
         # What a server might echo, and no error may show.
         self.secrets = [unquote(pair.partition("=")[2]) for pair in parts.query.split("&") if "=" in pair]
-        if parts.username or parts.password:
+        self.has_login = bool(parts.username or parts.password)
+        if self.has_login:
             user, password = unquote(parts.username or ""), unquote(parts.password or "")
             token = base64.b64encode(f"{user}:{password}".encode()).decode()
             self._headers["authorization"] = f"Basic {token}"
