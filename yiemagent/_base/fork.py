@@ -6,6 +6,7 @@ lives in a `PerProcess`, or remembers `this_process()` and asks later whether th
 """
 
 import _thread
+import logging  # noqa: F401 (see the end of this file)
 import os
 import threading
 from collections.abc import Callable
@@ -89,6 +90,8 @@ def importing() -> _thread.RLock:
     return _import_lock.get()
 
 
+# `logging` takes its own lock before a fork, and the import that we wait for may need that lock. Hooks run in the
+# reverse of the order in which they were registered, so ours must be registered after `logging` was imported.
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
         before=lambda: importing().acquire(), after_in_parent=lambda: importing().release(), after_in_child=_count_fork
