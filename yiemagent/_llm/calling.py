@@ -17,8 +17,8 @@ from ..models import NO_USAGE, LLMModel
 from ..run import raise_if_aborted
 from .attempt import Attempt
 from .failures import refused_fields, to_error
-from .formats.request import Json, format_request, sources_of, well_formed, with_opaque
-from .replies.draft import CALL_FIELDS, REASONING_FIELDS, SEALED_FIELDS
+from .formats.request import Json, format_request, well_formed
+from .opaque import CALL_FIELDS, REASONING_FIELDS, SEALED_FIELDS, sources_of, with_opaque
 from .replies.reading import Reading, Source, read
 
 OPAQUE_FIELDS = frozenset((*REASONING_FIELDS, *SEALED_FIELDS, *CALL_FIELDS))

@@ -9,15 +9,8 @@ from typing import Any
 from ..._base.jsonable import to_json
 from ...messages import AssistantMessage, Message, ToolResultMessage
 from ...models import LLMModel, ToolSpec, derived
-from .request import (
-    Json,
-    blocks_of,
-    format_message,
-    sources_of,
-    tool_json,
-    well_formed,
-    with_opaque,
-)
+from ..opaque import sources_of, with_opaque
+from .request import Json, blocks_of, format_message, tool_json, well_formed
 
 _NO_IMAGE = "[An image was left out: this model does not take images.]"
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from ...models import LLMModel
 from ..failures import SHORT_IDS
-from ..replies.draft import CALL_FIELDS, REASONING_FIELDS, SEALED_FIELDS
+from ..opaque import CALL_FIELDS, REASONING_FIELDS, SEALED_FIELDS
 from .encoder import Encoder, to_bytes
 from .request import Json, arrays_in, blocks_of, text_in
 

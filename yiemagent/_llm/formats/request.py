@@ -8,7 +8,7 @@ name is `content`, a list of thinking blocks that go back ahead of the text. A m
 
 import json
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from ..._base.jsonable import to_json
@@ -51,7 +51,11 @@ def format_message(message: Message) -> Json | None:
     if isinstance(message, ToolResultMessage):
         return {"role": "tool", "tool_call_id": message.tool_call_id, "content": _blocks(message.content)}
     if calls := calls_of(message):
-        return {"role": "assistant", "content": message.text or None, "tool_calls": [_call(call) for call in calls]}
+        return {
+            "role": "assistant",
+            "content": message.text or None,
+            "tool_calls": [format_call(call) for call in calls],
+        }
     blocks = _blocks(message.content)
     if isinstance(message, AssistantMessage) and not any(block.get("text", "image").strip() for block in blocks):
         return None
@@ -73,7 +77,7 @@ def _blocks(content: Iterable[Content]) -> list[Json]:
     return blocks
 
 
-def _call(call: AgentToolCall) -> Json:
+def format_call(call: AgentToolCall) -> Json:
     # A name that the model made up stays in history, where it must not get every later request refused.
     name = _NOT_IN_A_NAME.sub("_", call.name)[:64] or "unknown"
     return {"id": call.id, "type": "function", "function": {"name": name, "arguments": to_json(call.arguments)}}
@@ -120,51 +124,6 @@ def text_in(content: Any) -> str:
     if isinstance(content, str):
         return content
     return "\n".join([block["text"] for block in blocks_of(content) if block.get("type") == "text"])
-
-
-def with_opaque(entry: Json, message: AssistantMessage) -> Json:
-    """A copy of `message`'s formatted `entry` with all that its provider wants back."""
-    opaque = message.opaque
-    entry = opaque | entry
-    if thinking := opaque.get("content"):
-        entry["content"] = thinking + [block for block in blocks_of(entry["content"]) if block not in thinking]
-    if extras := {call.id: extra for call in calls_of(message) if (extra := call.opaque)}:
-        entry["tool_calls"] = [extras.get(call.get("id"), {}) | call for call in entry["tool_calls"]]
-    return entry
-
-
-def sources_of(entries: Sequence[Any], history: Sequence[Message]) -> list[Message | None]:
-    """For each entry of a request that user code made, the assistant or tool message that it stands for.
-
-    A formatter may copy, drop, add and reword entries, so they are known by their call ids, or else their text.
-    Where those repeat, the arguments decide, and then the order from the end, as it is the start that gets dropped.
-    """
-    known: dict[object, list[Message]] = {}
-    for message in history:
-        if isinstance(message, ToolResultMessage):
-            known.setdefault(("tool", message.tool_call_id), []).append(message)
-        elif isinstance(message, AssistantMessage):
-            known.setdefault(("assistant", tuple(call.id for call in calls_of(message)) or message.text), []).append(
-                message
-            )
-    return [_take(known, entry) for entry in reversed(entries)][::-1]
-
-
-def _take(known: dict[object, list[Message]], entry: Any) -> Message | None:
-    try:
-        calls = entry.get("tool_calls") or ()
-        mark = entry.get("tool_call_id") or tuple(call["id"] for call in calls) or text_in(entry.get("content"))
-        candidates = known.get((entry["role"], mark))
-        if not candidates:
-            return None
-        if calls and len(candidates) > 1:
-            wanted = [call["function"] for call in calls]
-            for index in reversed(range(len(candidates))):
-                if [_call(call)["function"] for call in calls_of(candidates[index])] == wanted:
-                    return candidates.pop(index)
-        return candidates.pop()
-    except (AttributeError, KeyError, TypeError):  # a format of the user's own, which is theirs to fill
-        return None
 
 
 def well_formed(text: str) -> str:

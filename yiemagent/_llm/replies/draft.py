@@ -10,11 +10,8 @@ from ...limits import MAX_REPLY_BYTES
 from ...models import NO_USAGE, LLMUsage
 from ..failures import BadReply, ReportedFailure
 from ..formats.request import Json
+from .shapes import plain
 
-# Readable reasoning, under the names that servers give it. A server that sends two repeats itself.
-REASONING_FIELDS = ("reasoning_content", "reasoning", "reasoning_text", "thinking")
-SEALED_FIELDS = ("reasoning_details", "reasoning_opaque", "thinking_blocks", "extra_content")
-CALL_FIELDS = ("extra_content", "thought_signature", "provider_specific_fields")
 CUT_OFF = ("length", "max_tokens", "max_output_tokens", "model_length", "model_context_window_exceeded")
 USUAL_FINISHES = ("stop", "tool_calls", "")
 
@@ -191,28 +188,3 @@ def _first(counts: Json, *names: str) -> int:
         if value is not None and type(value) in (int, float) and 0 < value < 1e15:
             return int(value)
     return 0
-
-
-def plain(value: Any) -> Any:
-    """An SDK's object as a dict, and anything else as it is."""
-    return value.model_dump() if type(value) is not dict and hasattr(value, "model_dump") else value
-
-
-def as_dict(value: Any, what: str) -> Json:
-    if not isinstance(value := plain(value), dict):
-        raise BadReply(f"sent {what} that is not an object", value)
-    return value
-
-
-def as_list(value: Any, what: str) -> list[Any]:
-    if value is None or isinstance(value, list | tuple):
-        return list(value or ())
-    if not isinstance(value, dict):
-        raise BadReply(f"sent {what} that are not a list", value)
-    return [value] if value else []
-
-
-def as_text(value: Any, what: str = "text") -> str:
-    if value is not None and not isinstance(value, str):
-        raise BadReply(f"sent {what} that is not a string", value)
-    return value or ""

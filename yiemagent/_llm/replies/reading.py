@@ -26,9 +26,11 @@ from ...messages import (
 from ...run import raise_if_aborted
 from ..attempt import Attempt
 from ..failures import BadReply
+from ..opaque import REASONING_FIELDS
 from .arguments import read_arguments, read_name
-from .draft import CUT_OFF, REASONING_FIELDS, USUAL_FINISHES, Choice, Draft, DraftCall
-from .stream import join_opaque, order_calls, read_chunk
+from .draft import CUT_OFF, USUAL_FINISHES, Choice, Draft, DraftCall
+from .opaque_pieces import join_opaque
+from .stream import order_calls, read_chunk
 from .think_tags import Delta, TextReader
 from .whole import read_reply
 

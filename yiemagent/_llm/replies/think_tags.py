@@ -10,6 +10,7 @@ from ...messages import ReasoningContent, TextContent
 from ...models import ToolSpec
 from .draft import DraftCall, join_surrogates
 from .leaked_calls import OPENERS, may_be_bare, read_bare, read_leaked
+from .markdown import MARKERS, QuoteTracker
 
 Delta = TextContent | ReasoningContent
 
@@ -29,10 +30,8 @@ _THINK_TAGS = {
 _THINK_TAG = re.compile("|".join(map(re.escape, _THINK_TAGS)))
 _TAG_START = re.compile(r"[<\[◁]")
 _SPACE = re.compile(r"\s+")
-_MARKERS = (*OPENERS, "<think>", "</think>")
-_TOKEN = re.compile("|".join(["`+", "~{3,}", *map(re.escape, _MARKERS)]))
 _PREFIXES = frozenset(
-    tag[:length] for tag in (*_MARKERS, *_THINK_TAGS, *_THINK_TAGS.values()) for length in range(1, len(tag))
+    tag[:length] for tag in (*MARKERS, *_THINK_TAGS, *_THINK_TAGS.values()) for length in range(1, len(tag))
 )
 _LONGEST = max(map(len, _PREFIXES))
 _MAX_TRIES = 4096  # each try may scan the rest of the text
@@ -44,68 +43,6 @@ def _settled(text: str) -> int:
         if text[start.start() :] in _PREFIXES:
             return start.start()
     return max(len(text.rstrip("`~")), len(text) - 64)
-
-
-class _Prose:
-    """Follows Markdown far enough to tell a tag that is meant from one that is quoted."""
-
-    def __init__(self) -> None:
-        self._fence = ""
-        self._span = ""
-        self._line = ""  # the start and the end of the current line so far
-        self._mentioned = False
-
-    def find(self, text: str, at: int, end: int) -> re.Match[str] | None:
-        """Move on to the next call or lone `</think>` that is not quoted, or else to `end`."""
-        for token in _TOKEN.finditer(text, at, end):
-            self.skip(text[at : token.start()])
-            if self._is_meant(token[0]):
-                return token
-            self.skip(token[0])
-            at = token.end()
-        self.skip(text[at:end])
-        return None
-
-    def skip(self, text: str) -> None:
-        _, newline, rest = text.rpartition("\n")
-        if newline:
-            self._line = self._span = ""
-        line = self._line + rest
-        self._line = line if len(line) <= 80 else line[:8] + line[-72:]
-
-    def after_call(self) -> None:
-        self._line = ""
-
-    def _is_meant(self, token: str) -> bool:
-        before = self._line
-        if token[0] in "`~":
-            self._mark_code(token, starts_line=not before.strip(" \t>-*.0123456789"))
-            return False
-        if self._fence or self._span:
-            return False
-        if token == "<think>":
-            self._mentioned = True
-            return False
-        if token == "</think>":
-            return not self._mentioned and (not before.strip() or before[-1] not in " \"'“‘(")
-        if not before.strip():
-            return len(before.expandtabs(4)) < 4  # any further in, it is a code block
-        if before.lstrip().startswith(">"):
-            return False
-        if before[-1] == ":" or (before[-1].isascii() and before[-1].isalnum()):  # prose would set a quotation off
-            return True
-        return before.rstrip()[-1] in ".!?。！？" and not before.rstrip().endswith(("e.g.", "i.e."))
-
-    def _mark_code(self, run: str, *, starts_line: bool) -> None:
-        if self._fence:
-            self._fence = "" if run.startswith(self._fence) and (starts_line or self._span == run) else self._fence
-            self._span = self._span if self._fence else ""
-        elif self._span:
-            self._span = "" if run == self._span else self._span
-        elif len(run) >= 3 and (starts_line or run[0] == "`"):
-            self._fence = self._span = run  # the span lets it close on the line that opened it
-        elif run[0] == "`":
-            self._span = run
 
 
 class TextReader:
@@ -124,7 +61,7 @@ class TextReader:
         self._tools = tools
         self._may_retract = may_retract
         self._wary = wary
-        self._prose = _Prose()
+        self._quotes = QuoteTracker()
         self._at_start = True
         self._thought_over = False
         self._closer = ""  # the tag that ends the thought which we are in
@@ -162,7 +99,7 @@ class TextReader:
             self._at = space.end()
             if not self._thought_over:
                 self._kept.append(space[0])
-                self._prose.skip(space[0])
+                self._quotes.skip(space[0])
         if tag := _THINK_TAG.match(self._pending, self._at):
             self._closer, self._at, self._kept, self._wary = _THINK_TAGS[tag[0]], tag.end(), [], False
             return True
@@ -193,15 +130,15 @@ class TextReader:
         return True
 
     def _end_thought(self) -> None:
-        self._closer, self._thought_over, self._prose, self._kept, self._wary = "", True, _Prose(), [], False
+        self._closer, self._thought_over, self._quotes, self._kept, self._wary = "", True, QuoteTracker(), [], False
         self._at_start = not self.text
 
     def _read_text(self, last: bool) -> bool:
         text, self._at = self._pending[self._at :], 0
         end = len(text) if last else _settled(text)
         at = 0
-        while (token := self._prose.find(text, at, end)) and not self._matters(token[0]):
-            self._prose.skip(token[0])
+        while (token := self._quotes.find(text, at, end)) and not self._matters(token[0]):
+            self._quotes.skip(token[0])
             at = token.end()
         self._kept.append(text[: token.start() if token else end])
         if token is None:
@@ -247,7 +184,7 @@ class TextReader:
         calls, at = read_bare(text, self._tools) if text.startswith("{") else ([], 0)
         spans = [(0, at, calls)] if calls else []
         for _ in range(_MAX_TRIES):
-            if (token := self._prose.find(text, at, len(text))) is None:
+            if (token := self._quotes.find(text, at, len(text))) is None:
                 break
             if token[0] == "</think>" and not self._thought_over:  # so those calls were only considered
                 self._kept.append(text[: token.start()])
@@ -257,9 +194,9 @@ class TextReader:
             calls, end = read_leaked(text, token.start(), self._tools) if token[0] in OPENERS else ([], 0)
             if calls:
                 spans.append((token.start(), end, calls))
-                self._prose.after_call()
+                self._quotes.after_call()
             else:
-                self._prose.skip(token[0])
+                self._quotes.skip(token[0])
             at = max(end, token.end())
         if not spans or not self._are_meant(text, spans[0][0], spans[-1][1]):
             self._kept.append(text)

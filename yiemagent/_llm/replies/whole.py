@@ -5,20 +5,9 @@ from typing import Any
 from ..._base.jsonable import to_jsonable
 from ..failures import BadReply, ReportedFailure
 from ..formats.request import Json
-from .draft import (
-    CALL_FIELDS,
-    CUT_OFF,
-    REASONING_FIELDS,
-    SEALED_FIELDS,
-    USUAL_FINISHES,
-    Choice,
-    Draft,
-    DraftCall,
-    as_dict,
-    as_list,
-    as_text,
-    plain,
-)
+from ..opaque import CALL_FIELDS, REASONING_FIELDS, SEALED_FIELDS
+from .draft import CUT_OFF, USUAL_FINISHES, Choice, Draft, DraftCall
+from .shapes import as_dict, as_list, as_text, plain
 
 _MESSAGE_KEYS = ("content", "tool_calls", "function_call", "refusal")
 

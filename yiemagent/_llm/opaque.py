@@ -1,0 +1,57 @@
+"""Opaque fields."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from ..messages import AssistantMessage, Message, ToolResultMessage, calls_of
+from .formats.request import Json, blocks_of, format_call, text_in
+
+# Readable reasoning, under the names that servers give it. A server that sends two repeats itself.
+REASONING_FIELDS = ("reasoning_content", "reasoning", "reasoning_text", "thinking")
+SEALED_FIELDS = ("reasoning_details", "reasoning_opaque", "thinking_blocks", "extra_content")
+CALL_FIELDS = ("extra_content", "thought_signature", "provider_specific_fields")
+
+
+def with_opaque(entry: Json, message: AssistantMessage) -> Json:
+    """A copy of `message`'s formatted `entry` with all that its provider wants back."""
+    opaque = message.opaque
+    entry = opaque | entry
+    if thinking := opaque.get("content"):
+        entry["content"] = thinking + [block for block in blocks_of(entry["content"]) if block not in thinking]
+    if extras := {call.id: extra for call in calls_of(message) if (extra := call.opaque)}:
+        entry["tool_calls"] = [extras.get(call.get("id"), {}) | call for call in entry["tool_calls"]]
+    return entry
+
+
+def sources_of(entries: Sequence[Any], history: Sequence[Message]) -> list[Message | None]:
+    """For each entry of a request that user code made, the assistant or tool message that it stands for.
+
+    A formatter may copy, drop, add and reword entries, so they are known by their call ids, or else their text.
+    Where those repeat, the arguments decide, and then the order from the end, as it is the start that gets dropped.
+    """
+    known: dict[object, list[Message]] = {}
+    for message in history:
+        if isinstance(message, ToolResultMessage):
+            known.setdefault(("tool", message.tool_call_id), []).append(message)
+        elif isinstance(message, AssistantMessage):
+            known.setdefault(("assistant", tuple(call.id for call in calls_of(message)) or message.text), []).append(
+                message
+            )
+    return [_take(known, entry) for entry in reversed(entries)][::-1]
+
+
+def _take(known: dict[object, list[Message]], entry: Any) -> Message | None:
+    try:
+        calls = entry.get("tool_calls") or ()
+        mark = entry.get("tool_call_id") or tuple(call["id"] for call in calls) or text_in(entry.get("content"))
+        candidates = known.get((entry["role"], mark))
+        if not candidates:
+            return None
+        if calls and len(candidates) > 1:
+            wanted = [call["function"] for call in calls]
+            for index in reversed(range(len(candidates))):
+                if [format_call(call)["function"] for call in calls_of(candidates[index])] == wanted:
+                    return candidates.pop(index)
+        return candidates.pop()
+    except (AttributeError, KeyError, TypeError):  # a format of the user's own, which is theirs to fill
+        return None

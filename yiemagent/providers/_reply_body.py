@@ -1,0 +1,95 @@
+"""Turns the body of an HTTP reply into JSON: one value for a whole reply, or a chunk for each event of a stream."""
+
+import json
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from .._http.endpoint import HttpError
+from .._http.sse import EventTooLargeError, ServerEvent, SSEParser
+from .._llm.failures import BadReply, ReportedFailure
+from .._llm.replies.stream import ends_reply
+
+_KEEP_ALIVE = r"(?i)ping|keep-?alive|null|: .*"
+
+
+def is_event_stream(start: bytes, content_type: str = "") -> bool:
+    """The first bytes tell the format more surely than the content type does."""
+    start = start[:64].removeprefix(b"\xef\xbb\xbf").lstrip()
+    if "event-stream" in content_type:
+        return not start.startswith((b"{", b"[", b"<"))
+    return start.startswith((b"data:", b"event:", b"error:", b"id:", b"retry:", b":"))
+
+
+def parse_whole(body: bytes) -> Any:
+    text = body.decode(errors="replace").removeprefix("\ufeff")
+    try:
+        value = json.loads(text, strict=False)
+    except (ValueError, RecursionError):
+        if is_event_stream(body):  # a server that streams unasked
+            return iter(list(parse_stream([body])))
+        if not text.strip():
+            raise BadReply("sent an empty reply", retryable=True) from None
+        cut_short = text.lstrip().startswith("{")
+        raise BadReply("sent something that is not JSON (is the base URL right?)", text, retryable=cut_short) from None
+    if isinstance(value, str):  # from a callable a string is an answer, but no server answers so
+        raise BadReply("sent something that is not a chat reply", value)
+    return value
+
+
+def parse_stream(pieces: Iterable[bytes]) -> Iterator[Any]:
+    """The chunks of an event stream. Raises unless the stream shows that the reply is complete."""
+    finished = False
+    try:
+        for event, whole in _events(pieces):
+            for chunk in _chunks_in(event, whole):
+                if chunk == "[DONE]":
+                    return
+                finished = finished or ends_reply(chunk)
+                yield chunk
+                if event.event == "message_stop":
+                    return
+    except EventTooLargeError as error:
+        raise BadReply(f"sent a reply in which {error}") from None
+    except HttpError as error:
+        if not finished or not error.transient:
+            raise
+    if not finished:
+        raise BadReply("ended its stream before the reply was complete", retryable=True)
+
+
+def _events(pieces: Iterable[bytes]) -> Iterator[tuple[ServerEvent, bool]]:
+    parser = SSEParser()
+    for piece in pieces:
+        for event in parser.feed(piece):
+            yield event, True
+    for event in parser.finish():
+        yield event, False
+
+
+def _chunks_in(event: ServerEvent, whole: bool) -> Iterator[Any]:
+    if event.event == "error":
+        raise ReportedFailure(event.data)
+    try:
+        yield _parse_chunk(event.data)
+        return
+    except (ValueError, RecursionError):
+        lines = [line for line in event.data.split("\n") if line.strip()]
+    for line in lines:  # some servers leave out the blank line between events
+        try:
+            yield _parse_chunk(line)
+        except (ValueError, RecursionError):
+            # Skipping a chunk would lose words in silence. Only a keep-alive, or the stump of a stream, may go.
+            if whole and event.event == "message" and not re.fullmatch(_KEEP_ALIVE, line.strip()):
+                raise BadReply("streamed a chunk that is not JSON", line, retryable=True) from None
+
+
+_decode = json.JSONDecoder(strict=False).decode
+
+
+def _parse_chunk(data: str) -> Any:
+    if data.strip() == "[DONE]":
+        return "[DONE]"
+    if not isinstance(chunk := _decode(data), dict | list):
+        raise ValueError("not a chunk")
+    return chunk
