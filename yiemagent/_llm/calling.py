@@ -1,18 +1,16 @@
 """One attempt at one model call, for any kind of `llm_call`."""
 
 import copy
-import json
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any
 
-from attrs import define, field
+from attrs import define, field, frozen
 
 from .._base.callbacks import with_run
-from .._base.jsonable import to_json
+from .._base.jsonable import from_json, to_json
 from ..errors import LLMError
-from ..messages import AssistantMessage
+from ..messages import AssistantMessage, calls_of
 from ..models import NO_USAGE, LLMModel
 from ..run import raise_if_aborted
 from .attempt import Attempt
@@ -25,19 +23,27 @@ OPAQUE_FIELDS = frozenset((*REASONING_FIELDS, *SEALED_FIELDS, *CALL_FIELDS))
 _SURROGATES = "lone surrogates"
 
 
-class Caller(ABC):
-    """A built-in `llm_call`. The loop hands it the turn itself, so that it need not format what it has sent before."""
+@frozen
+class BuiltIn:
+    """How to reach one of the library's own `llm_call` classes without its public `__call__`.
 
-    @abstractmethod
-    def __call__(self, request: Json) -> Any: ...
+    Such a class is handed the `Attempt` itself, so that it need not convert again what it sent in earlier turns.
+    """
 
-    @abstractmethod
-    def _call(self, attempt: Attempt, place: str) -> Reading:
-        """As `call_model`."""
+    kind: type
+    # The class's own `__call__`. An object with any other is a user's wrapper, which must not be passed by.
+    public_call: Callable[..., Any]
+    # These take an instance first, and do the work of `call_model` and `models_of` for it.
+    call_model: Callable[[Any, Attempt, str], Reading]
+    models_of: Callable[[Any], tuple[LLMModel | None, ...]]
 
-    @abstractmethod
-    def _models(self) -> tuple[LLMModel | None, ...]:
-        """As `models_of`."""
+
+# The modules of `providers` add their classes as they are imported.
+BUILT_INS: list[BuiltIn] = []
+
+
+def built_in_for(llm_call: object) -> BuiltIn | None:
+    return next((entry for entry in BUILT_INS if isinstance(llm_call, entry.kind)), None)
 
 
 @define
@@ -55,7 +61,8 @@ PLAIN_CALL: ContextVar[PlainCall | None] = ContextVar("yiemagent_plain_call", de
 
 def models_of(llm_call: object) -> tuple[LLMModel | None, ...]:
     """The model of each that may answer; None for a plain callable, whose model only the agent can know."""
-    return llm_call._models() if isinstance(llm_call, Caller) else (None,)
+    built_in = built_in_for(llm_call)
+    return built_in.models_of(llm_call) if built_in else (None,)
 
 
 def call_model(llm_call: Callable[..., Any], attempt: Attempt, place: str = "") -> Reading:
@@ -65,9 +72,9 @@ def call_model(llm_call: Callable[..., Any], attempt: Attempt, place: str = "") 
     """
     attempt.usage = NO_USAGE
     raise_if_aborted(attempt.run.signal)
-    # A subclass with a `__call__` of its own wraps its parent, and must not be passed by.
-    if isinstance(llm_call, Caller) and type(llm_call).__call__.__module__.startswith("yiemagent."):
-        return (yield from llm_call._call(attempt, place))
+    built_in = built_in_for(llm_call)
+    if built_in and type(llm_call).__call__ is built_in.public_call:
+        return (yield from built_in.call_model(llm_call, attempt, place))
     return (yield from _call_plain(llm_call, attempt, place))
 
 
@@ -126,31 +133,21 @@ def _ask(function: Callable[..., Any], call: PlainCall, source: Source) -> Any:
 
 def _plain_request(attempt: Attempt, source: Source) -> tuple[Json, set[str]]:
     """The request, and the names of the opaque fields in it."""
-    given = (
-        format_request(attempt.system_prompt, attempt.messages, attempt.tools)
-        if attempt.request is None
-        else attempt.request
-    )
+    given = attempt.request
+    if given is None:
+        given = format_request(attempt.system_prompt, attempt.messages, attempt.tools)
     request = {**given, **copy.deepcopy(dict(attempt.options))} if attempt.options else copy.copy(given)
     sent: set[str] = set()
     wanted = not source.refuses & OPAQUE_FIELDS
-    if wanted and isinstance(entries := request.get("messages"), list) and _has_opaque(attempt, source):
+    if wanted and isinstance(entries := request.get("messages"), list):
         request["messages"] = entries = list(entries)
         for index, message in enumerate(sources_of(entries, attempt.messages)):
             if isinstance(message, AssistantMessage) and message.origin == source.origin:
                 entries[index] = with_opaque(entries[index], message)
-                sent.update(entries[index], *entries[index].get("tool_calls") or ())
+                sent.update(message.opaque, *(call.opaque for call in calls_of(message)))
     if _SURROGATES in source.refuses:
-        request = json.loads(well_formed(to_json(request)))
+        request = from_json(well_formed(to_json(request)))
     return request, sent & OPAQUE_FIELDS
-
-
-def _has_opaque(attempt: Attempt, source: Source) -> bool:
-    return any(
-        message.opaque or any(call.opaque for call in getattr(message, "tool_calls", ()))
-        for message in attempt.messages
-        if isinstance(message, AssistantMessage) and message.origin == source.origin
-    )
 
 
 class _Within(Iterator[Any]):

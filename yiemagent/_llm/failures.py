@@ -1,13 +1,14 @@
 """A server's failure, sorted into one to retry, an overflow, or one that is final."""
 
-import json
 import re
 import reprlib
 import time
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from email.utils import mktime_tz, parsedate_tz
 from typing import Any
 
+from .._base.jsonable import from_json, to_json
 from .._base.redaction import readable, redact
 from ..errors import Complaint, ContextOverflowError, LLMError, complaint_of, describe, with_complaint
 
@@ -16,9 +17,8 @@ SHORT_IDS = "short ids"  # among what a server refuses: any call id but nine let
 _SEARCHED_CHARS = 20_000
 
 
-def _any_of(*patterns: str) -> str:
-    # Left to the cache of `re`: compiling these at import would slow every start for the sake of a failure.
-    return "(?i)" + "|".join(patterns)
+def _any_of(*patterns: str) -> re.Pattern[str]:
+    return re.compile("|".join(patterns), re.IGNORECASE)
 
 
 _OVERFLOW = _any_of(
@@ -46,7 +46,7 @@ _OUT_OF_MONEY = _any_of(
     r"insufficient_quota|billing_hard_limit|billing_not_active|exceeded_current_quota",
     r"insufficient[_ ](balance|credits?|funds)|credit[_ ]balance[_ ](is too low|exhausted)|no credits remaining",
 )
-_DAILY_QUOTA = r'"quotaId": "[^"]*PerDay'
+_DAILY_QUOTA = re.compile(r'"quotaId": "[^"]*PerDay')  # Gemini
 _BAD_REQUEST_AS_5XX = _any_of(
     r"jinja|chat[_ ]template|template ?error|roles must alternate|requires more system memory",
     r"failed to parse (tool call arguments|messages|tools)",
@@ -113,7 +113,7 @@ def to_error(error: Exception, server: str, secrets: Iterable[str] = ()) -> LLME
 
 def _from_sdk(error: Exception, server: str, secrets: Iterable[str]) -> LLMError:
     """The errors of the official SDKs, requests and httpx, known by their attributes so that none is imported."""
-    try:
+    with suppress(Exception):  # it may be a lookalike, whose attributes mean something else
         response = getattr(error, "response", None)
         status = getattr(error, "status_code", None) or getattr(response, "status_code", None)
         body = getattr(error, "body", None)
@@ -121,8 +121,6 @@ def _from_sdk(error: Exception, server: str, secrets: Iterable[str]) -> LLMError
             status = status if isinstance(status, int) and status >= 300 else None
             body = body or getattr(response, "text", None) or str(error)
             return failure(status, getattr(response, "headers", None) or {}, body, server, secrets)
-    except Exception:  # a lookalike, whose attributes mean something else
-        pass
     # Python's own ConnectionError and TimeoutError could be about anything that the user's function did.
     families = {kind.__name__ for kind in type(error).__mro__ if kind.__module__ != "builtins"}
     transient = not families.isdisjoint(_NETWORK_ERRORS)
@@ -167,7 +165,7 @@ def _advice(status: int | None, headers: Mapping[str, str], said: str) -> str | 
 def refused_fields(error: LLMError, fields: Iterable[str]) -> frozenset[str]:
     """Those of `fields` that the server's complaint calls unsupported, and `SHORT_IDS` if it asks for them."""
     said = complaint_of(error).text
-    unsupported = error.status in (400, 422) and re.search(_UNSUPPORTED, said)
+    unsupported = error.status in (400, 422) and _UNSUPPORTED.search(said)
     refused = {field for field in fields if unsupported and re.search(rf"\b{field}\b", said)}
     if re.search(r"(?i)tool.?call.?id.{0,200}(length of 9|9 char)", said):
         refused.add(SHORT_IDS)
@@ -177,19 +175,19 @@ def refused_fields(error: LLMError, fields: Iterable[str]) -> frozenset[str]:
 def _is_overflow(status: int | None, said: str) -> bool:
     if status == 429:  # no wait helps a request that is larger than a whole minute's allowance
         return "request too large" in said.lower()
-    if status in (401, 402, 403) or re.search(_OUTPUT_LIMIT, said):
+    if status in (401, 402, 403) or _OUTPUT_LIMIT.search(said):
         return False
     # A 413 is a request too large for the server, a gateway or one minute's allowance. A smaller one may pass.
-    return status == 413 or (bool(re.search(_OVERFLOW, said)) and not re.search(_RATE_LIMIT, said))
+    return status == 413 or (bool(_OVERFLOW.search(said)) and not _RATE_LIMIT.search(said))
 
 
 def _is_transient(status: int | None, said: str) -> bool:
-    if re.search(_OUT_OF_MONEY, said) or re.search(_DAILY_QUOTA, said):
+    if _OUT_OF_MONEY.search(said) or _DAILY_QUOTA.search(said):
         return False
     if status is None:
-        return bool(re.search(_TRANSIENT, said))
+        return bool(_TRANSIENT.search(said))
     if status == 500:
-        return not re.search(_BAD_REQUEST_AS_5XX, said)
+        return not _BAD_REQUEST_AS_5XX.search(said)
     return status in (408, 409, 425, 429, 498) or (status > 500 and status not in (501, 505))
 
 
@@ -198,11 +196,9 @@ def _retry_after(headers: Mapping[str, str], said: str) -> float | None:
         value = str(headers.get(name) or "").strip()
         if re.fullmatch(r"\d{1,12}(\.\d+)?", value):
             return float(value) * unit
-        try:
+        with suppress(ValueError, OverflowError):
             if date := parsedate_tz(value):
                 return max(mktime_tz(date) - time.time(), 0.0)
-        except (ValueError, OverflowError):
-            continue
     hint = re.search(r'(?i)(?:"retryDelay": "|(?:retry|try again) in )(\d{1,6}(?:\.\d+)?) ?(ms|s)', said)
     return float(hint[1]) / (1000 if hint[2] == "ms" else 1) if hint else None
 
@@ -217,20 +213,18 @@ def _parsed(body: Any) -> Any:
     if isinstance(body, bytes):
         body = body.decode(errors="replace")
     if isinstance(body, str):
-        try:
-            body = json.loads(body)
-        except (ValueError, RecursionError):
-            return body
+        with suppress(ValueError):
+            body = from_json(body)
     return body[0] if isinstance(body, list) and body else body
 
 
 def _as_text(value: Any) -> str:
     if isinstance(value, str):
         return value
-    try:
-        return json.dumps(value, ensure_ascii=False)
-    except (TypeError, ValueError, RecursionError):
-        return f"{type(value).__name__} {reprlib.repr(value)}"
+    if isinstance(value, dict | list | tuple | int | float | None):
+        with suppress(Exception):  # it may hold anything that a user's function returned
+            return to_json(value)
+    return f"{type(value).__name__} {reprlib.repr(value)}"
 
 
 def _without_input(value: Any, depth: int = 8) -> Any:

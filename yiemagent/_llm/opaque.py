@@ -18,7 +18,7 @@ def with_opaque(entry: Json, message: AssistantMessage) -> Json:
     entry = opaque | entry
     if thinking := opaque.get("content"):
         entry["content"] = thinking + [block for block in blocks_of(entry["content"]) if block not in thinking]
-    if extras := {call.id: extra for call in calls_of(message) if (extra := call.opaque)}:
+    if extras := {call.id: call.opaque for call in calls_of(message) if call.opaque}:
         entry["tool_calls"] = [extras.get(call.get("id"), {}) | call for call in entry["tool_calls"]]
     return entry
 
@@ -34,9 +34,8 @@ def sources_of(entries: Sequence[Any], history: Sequence[Message]) -> list[Messa
         if isinstance(message, ToolResultMessage):
             known.setdefault(("tool", message.tool_call_id), []).append(message)
         elif isinstance(message, AssistantMessage):
-            known.setdefault(("assistant", tuple(call.id for call in calls_of(message)) or message.text), []).append(
-                message
-            )
+            mark = tuple(call.id for call in calls_of(message)) or message.text
+            known.setdefault(("assistant", mark), []).append(message)
     return [_take(known, entry) for entry in reversed(entries)][::-1]
 
 

@@ -1,6 +1,6 @@
 """What every built-in client does, whatever carries its bytes."""
 
-from abc import abstractmethod
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from functools import partial
 from typing import Any, ClassVar
@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 from attrs import evolve
 
 from .._llm.attempt import Attempt
-from .._llm.calling import PLAIN_CALL, Caller, as_llm_error
+from .._llm.calling import BUILT_INS, PLAIN_CALL, BuiltIn, as_llm_error
 from .._llm.failures import refused_fields
 from .._llm.formats.encoder import Encoder, to_bytes
 from .._llm.formats.openai import OpenAIEncoder
@@ -20,7 +20,7 @@ from ..models import LLMModel, as_model
 from ..run import RunContext
 
 
-class ChatClient(Caller):
+class ChatClient(ABC):
     """A subclass supplies `_send`. `address` names the server in errors and origins, so it holds no credentials."""
 
     _api: ClassVar[str] = "openai"
@@ -84,10 +84,7 @@ class ChatClient(Caller):
             return reply
         raise failure
 
-    def _models(self) -> tuple[LLMModel | None, ...]:
-        return (self.model,)
-
-    def _call(self, attempt: Attempt, place: str) -> Reading:
+    def _call_model(self, attempt: Attempt, place: str) -> Reading:
         source = self._source_for(attempt)
         try:
             return (yield from read(self._request(attempt, source), attempt, lambda: source))
@@ -124,11 +121,9 @@ class ChatClient(Caller):
         key = (self, origin, refuses)
         fresh = partial(self._encoder, self.model, origin, refuses)
         try:
-            if "messages" in options:
+            if "messages" in options or attempt.request is not None:
                 encoder = fresh()
                 system = encoder.add_entries(list(options.pop("messages")), attempt.messages)
-            elif attempt.request is not None:
-                raise KeyError("messages")
             else:
                 # Out of the memo while it changes, so that a failure cannot leave half a message in it.
                 encoder, system = attempt.memo.pop(key, None) or fresh(), attempt.system_prompt
@@ -136,13 +131,16 @@ class ChatClient(Caller):
                     (encoder := fresh()).extend(attempt.messages)
                 attempt.memo[key] = encoder
             if "tools" in options or attempt.request is not None:
-                tools = encoder.given_tools(options.pop("tools", []))
+                tools = [encoder.convert_tool(tool) for tool in options.pop("tools", [])]
             else:
                 tools = encoder.tools(attempt.tools)
-            return encoder.body(system, tools, options), stream, encoder.sent
+            return to_bytes(encoder.request(system, tools, options)), stream, encoder.sent
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             problem = f"{error} is missing" if isinstance(error, KeyError) else error
             raise LLMError(f"The request is not JSON in OpenAI's chat format, so it was not sent: {problem}") from error
+
+
+BUILT_INS.append(BuiltIn(ChatClient, ChatClient.__call__, ChatClient._call_model, lambda client: (client.model,)))
 
 
 def _flat(options: Mapping[str, Any]) -> Json:

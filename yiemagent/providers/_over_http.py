@@ -3,6 +3,7 @@
 import os
 from abc import abstractmethod
 from collections.abc import Generator, Mapping
+from contextlib import suppress
 from itertools import chain
 from typing import Any, ClassVar, Self
 from urllib.parse import urlsplit
@@ -55,7 +56,7 @@ class HttpChatClient(ChatClient):
         key = self._find_key(api_key)
         given = {name.lower(): value for name, value in check_headers(headers or {}).items()}
         own = self._headers_for(key) | (self._ambient_headers() if api_key is None and not key else {})
-        if api_key is None and "authorization" in self._endpoint._headers:  # the URL's password beats a stray key
+        if api_key is None and self._endpoint.has_login:  # the URL's password beats a stray key
             own.pop("authorization", None)
         self._headers = {"content-type": "application/json", **own, **given}
         self._has_key = bool(key or given or "authorization" in own)
@@ -128,12 +129,10 @@ class HttpChatClient(ChatClient):
     def _refusal(self, reply: Reply) -> LLMError:
         reply.max_bytes = None
         body = b""
-        try:
+        with suppress(HttpError):  # if the body breaks off, the status says enough
             for chunk in reply.chunks():
                 if len(body := body + chunk) > _MAX_ERROR_BYTES:
                     break
-        except HttpError:  # the status says enough
-            pass
         advice = None
         if reply.status == 401 or (reply.status == 403 and not self._has_key):
             advice = f"{'The key was refused' if self._has_key else 'No key was sent'}. {self._key_advice()}"
@@ -142,10 +141,9 @@ class HttpChatClient(ChatClient):
     def _to_error(self, error: Exception) -> LLMError:
         if not isinstance(error, HttpError):
             return to_error(error, self._address, self._source.secrets)
-        advice = (
-            " If the model needs longer, raise the client's timeout." if isinstance(error, HttpTimeoutError) else ""
-        )
-        return LLMError(f"{error}{advice if error.sent else ''}", retryable=error.transient)
+        too_slow = isinstance(error, HttpTimeoutError) and error.sent
+        advice = " If the model needs longer, raise the client's timeout." if too_slow else ""
+        return LLMError(f"{error}{advice}", retryable=error.transient)
 
     def _read_stream(self, reply: Reply) -> Generator[Any, None, None]:
         """First None, then the chunks; or, from a server that did not stream, a list that holds its whole reply."""

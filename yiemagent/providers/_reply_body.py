@@ -1,16 +1,16 @@
 """Turns the body of an HTTP reply into JSON: one value for a whole reply, or a chunk for each event of a stream."""
 
-import json
 import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from .._base.jsonable import from_json
 from .._http.endpoint import HttpError
 from .._http.sse import EventTooLargeError, ServerEvent, SSEParser
 from .._llm.failures import BadReply, ReportedFailure
 from .._llm.replies.stream import ends_reply
 
-_KEEP_ALIVE = r"(?i)ping|keep-?alive|null|: .*"
+_KEEP_ALIVE = re.compile(r"(?i)ping|keep-?alive|null|: .*")
 
 
 def is_event_stream(start: bytes, content_type: str = "") -> bool:
@@ -24,8 +24,8 @@ def is_event_stream(start: bytes, content_type: str = "") -> bool:
 def parse_whole(body: bytes) -> Any:
     text = body.decode(errors="replace").removeprefix("\ufeff")
     try:
-        value = json.loads(text, strict=False)
-    except (ValueError, RecursionError):
+        value = from_json(text, strict=False)
+    except ValueError:
         if is_event_stream(body):  # a server that streams unasked
             return iter(list(parse_stream([body])))
         if not text.strip():
@@ -73,23 +73,20 @@ def _chunks_in(event: ServerEvent, whole: bool) -> Iterator[Any]:
     try:
         yield _parse_chunk(event.data)
         return
-    except (ValueError, RecursionError):
+    except ValueError:
         lines = [line for line in event.data.split("\n") if line.strip()]
     for line in lines:  # some servers leave out the blank line between events
         try:
             yield _parse_chunk(line)
-        except (ValueError, RecursionError):
+        except ValueError:
             # Skipping a chunk would lose words in silence. Only a keep-alive, or the stump of a stream, may go.
-            if whole and event.event == "message" and not re.fullmatch(_KEEP_ALIVE, line.strip()):
+            if whole and event.event == "message" and not _KEEP_ALIVE.fullmatch(line.strip()):
                 raise BadReply("streamed a chunk that is not JSON", line, retryable=True) from None
-
-
-_decode = json.JSONDecoder(strict=False).decode
 
 
 def _parse_chunk(data: str) -> Any:
     if data.strip() == "[DONE]":
         return "[DONE]"
-    if not isinstance(chunk := _decode(data), dict | list):
+    if not isinstance(chunk := from_json(data, strict=False), dict | list):
         raise ValueError("not a chunk")
     return chunk

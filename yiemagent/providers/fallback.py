@@ -7,7 +7,7 @@ from typing import Any
 from .._base.callbacks import with_run
 from .._base.logs import log
 from .._llm.attempt import Attempt
-from .._llm.calling import PLAIN_CALL, Caller, call_model, models_of
+from .._llm.calling import BUILT_INS, PLAIN_CALL, BuiltIn, built_in_for, call_model, models_of
 from .._llm.failures import to_error
 from .._llm.formats.request import Json
 from .._llm.replies.reading import Reading
@@ -16,7 +16,7 @@ from ..models import NO_USAGE, LLMModel
 from ..run import RunContext, raise_if_aborted
 
 
-class Fallback(Caller):
+class Fallback:
     """An `llm_call` that tries each of its members in order, for each turn, until one answers.
 
     Any `LLMError` passes the turn on, unless text has reached the caller. The agent's `Retry` repeats the whole round.
@@ -28,7 +28,7 @@ class Fallback(Caller):
 
     def __repr__(self) -> str:
         # The repr of a user's callable, such as a `partial`, may show a key.
-        names = [repr(member) if isinstance(member, Caller) else "<callable>" for member in self._members]
+        names = [repr(member) if built_in_for(member) else "<callable>" for member in self._members]
         return f"Fallback({', '.join(names)})"
 
     def __call__(self, request: Json, *, run: RunContext | None = None) -> Any:
@@ -47,12 +47,12 @@ class Fallback(Caller):
     def _models(self) -> tuple[LLMModel | None, ...]:
         return tuple(model for member in self._members for model in models_of(member))
 
-    def _call(self, attempt: Attempt, place: str) -> Reading:
+    def _call_model(self, attempt: Attempt, place: str) -> Reading:
         errors = []
         model, request, spent = attempt.model, attempt.request, NO_USAGE
         for position, member in enumerate(self._members):
             attempt.model = model if position == 0 or self._stands_for(model, member) else None
-            attempt.request = request if request is None or isinstance(member, Caller) else copy.deepcopy(request)
+            attempt.request = request if request is None or built_in_for(member) else copy.deepcopy(request)
             try:
                 return (yield from call_model(member, attempt, f"{place}/{position}" if position else place))
             except LLMError as error:
@@ -70,6 +70,9 @@ class Fallback(Caller):
         if model is None or model is models_of(self._members[0])[0]:
             return False
         return all(own is None or own.id == model.id for own in models_of(member))
+
+
+BUILT_INS.append(BuiltIn(Fallback, Fallback.__call__, Fallback._call_model, Fallback._models))
 
 
 def _all_failed(errors: list[LLMError]) -> LLMError:

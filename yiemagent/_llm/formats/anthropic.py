@@ -3,8 +3,7 @@
 import re
 from typing import Any
 
-from ...models import LLMModel
-from .encoder import Encoder, to_bytes
+from .encoder import Encoder
 from .request import Json, blocks_of
 
 _DEFAULT_MAX_TOKENS = 8192
@@ -15,12 +14,8 @@ _TOOL_CHOICES = {"auto": "auto", "none": "none", "required": "any", "any": "any"
 class AnthropicEncoder(Encoder):
     """Neighbours of one role become one message, which puts a batch's results together and ahead of any prompt."""
 
-    def __init__(self, model: LLMModel, origin: str, refuses: frozenset[str]) -> None:
-        super().__init__(model, origin, refuses)
-        self._role = ""  # of the last message, whose list of blocks is still open
-
     @staticmethod
-    def _tool(tool: Json) -> Json:
+    def convert_tool(tool: Json) -> Json:
         if "function" not in tool:  # already in Anthropic's form
             return tool
         function = tool["function"]
@@ -43,11 +38,11 @@ class AnthropicEncoder(Encoder):
             blocks = self._blocks(entry, "(empty message)")
         if not blocks:
             return
-        if not self._role and role == "assistant":  # a conversation that opens with a greeting
+        if not self._messages and role == "assistant":  # a conversation that opens with a greeting
             self._add({"role": "user", "content": "(start of the conversation)"}, own=False, failed=False)
-        opening = (b"]}," if self._role else b"") + b'{"role":"%s","content":[' % role.encode()
-        self._encoded += (b"," if role == self._role else opening) + to_bytes(blocks)[1:-1]
-        self._role = role
+        if not self._messages or self._messages[-1]["role"] != role:
+            self._messages.append({"role": role, "content": []})
+        self._messages[-1]["content"] += blocks
 
     def _blocks(self, entry: Json, if_empty: str) -> list[Json]:
         blocks = [_image(block) for block in self._visible(entry.get("content")) if not _is_blank(block)]
@@ -64,13 +59,12 @@ class AnthropicEncoder(Encoder):
             blocks.append({"type": "tool_use", "id": call_id, "name": function["name"], "input": arguments})
         return blocks
 
-    def body(self, system: Any, tools: bytes, options: Json) -> bytes:
-        options = self._translate(options, has_tools=bool(tools))
+    def request(self, system: Any, tools: list[Json], options: Json) -> Json:
+        request = self._translate(options, has_tools=bool(tools))
         if system:
-            options.setdefault("system", system)
-        ending = (b'],"tools":[', tools, b"]}") if tools else (b"]}",)
-        messages = (self._encoded, b"]}" if self._role else b"")
-        return b"".join((to_bytes(options)[:-1], b',"messages":[', *messages, *ending))
+            request.setdefault("system", system)
+        request["messages"] = self._messages
+        return request | {"tools": tools} if tools else request
 
     def _translate(self, options: Json, *, has_tools: bool) -> Json:
         """Take OpenAI's spellings too, so that one run's options suit every member of a `Fallback`."""

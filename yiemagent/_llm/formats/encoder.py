@@ -1,31 +1,25 @@
 """Requests as bytes that the common servers accept. An encoder takes messages one by one, and encodes each once."""
 
 import hashlib
-import json
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any
 
-from ..._base.jsonable import to_json
+from ..._base.jsonable import from_json, refuse_nan, to_compact_json
 from ...messages import AssistantMessage, Message, ToolResultMessage
 from ...models import LLMModel, ToolSpec, derived
 from ..opaque import sources_of, with_opaque
-from .request import Json, blocks_of, format_message, tool_json, well_formed
+from .request import Json, blocks_of, format_message, format_tool, well_formed
 
 _NO_IMAGE = "[An image was left out: this model does not take images.]"
 
-_encode = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode
-_decode = json.JSONDecoder(parse_constant=int).decode  # which raises for NaN and Infinity
-
 
 def to_bytes(value: Any) -> bytes:
-    try:
-        text = _encode(value)
-    except TypeError:
-        text = to_json(value)
+    """`value` as JSON in UTF-8."""
+    text = to_compact_json(value)
     try:
         return text.encode()
-    except UnicodeEncodeError:  # and escaping a lone surrogate would only make the server's parser refuse it
+    except UnicodeEncodeError:  # A lone surrogate. Escaping it would only make the server's parser refuse it.
         return well_formed(text).encode()
 
 
@@ -38,15 +32,14 @@ class Encoder(ABC):
         self.refuses = refuses
         self.history: tuple[Message, ...] = ()
         self.sent: set[str] = set()  # the names of optional fields in what was encoded
-        self._encoded = bytearray()
-        self._ids: dict[str, list[str]] = {}  # the wire's ids for the calls that await their results
+        self._messages: list[Json] = []
+        self._ids: dict[str, list[str]] = {}  # from a call's id in the history to its ids on the wire, until answered
         self._used_ids: set[str] = set()
-        self._tools: tuple[tuple[ToolSpec, ...], bytes] = ((), b"")
 
     def extend(self, messages: tuple[Message, ...]) -> bool:
         """Encode what `messages` adds. False if they do not begin with those that were encoded before."""
         known = len(self.history)
-        if messages[:known] != self.history:  # tuples compare by identity first, so this is no pass in Python
+        if messages[:known] != self.history:
             return False
         for message in messages[known:]:
             if entry := format_message(message):
@@ -73,18 +66,13 @@ class Encoder(ABC):
             entry = with_opaque(entry, message)
         self._add(entry, own=own, failed=isinstance(message, ToolResultMessage) and message.is_error)
 
-    def tools(self, tools: Mapping[str, ToolSpec]) -> bytes:
-        offered = tuple(tools.values())
-        if offered != self._tools[0]:
-            self._tools = offered, b",".join([derived(tool, self._tool_bytes) for tool in offered])
-        return self._tools[1]
-
-    def given_tools(self, tools: list[Json]) -> bytes:
-        return b",".join([to_bytes(self._tool(tool)) for tool in tools])
+    def tools(self, tools: Mapping[str, ToolSpec]) -> list[Json]:
+        """The agent's tools in this API's form. Each is converted once and then shared, so do not change them."""
+        return [derived(tool, self._convert_spec) for tool in tools.values()]
 
     @classmethod
-    def _tool_bytes(cls, tool: ToolSpec) -> bytes:
-        return to_bytes(cls._tool(json.loads(derived(tool, tool_json))))
+    def _convert_spec(cls, tool: ToolSpec) -> Json:
+        return cls.convert_tool(format_tool(tool))
 
     def _call_id(self, given: str, *, acceptable: bool) -> str:
         """The id for a call on the wire. A replacement is the same in each request, to keep prompt caches warm."""
@@ -109,16 +97,16 @@ class Encoder(ABC):
     def _arguments(given: Any) -> tuple[str, Json]:
         """A replayed call's arguments as text and as an object. Servers parse them, and fail on any but an object."""
         try:
-            text = given if isinstance(given, str) else _encode(given)
-            if isinstance(value := _decode(text), dict):
+            text = given if isinstance(given, str) else to_compact_json(given)
+            if isinstance(value := from_json(text, parse_constant=refuse_nan), dict):
                 return text, value
-        except (ValueError, RecursionError):
+        except ValueError:
             pass
         return "{}", {}
 
     @staticmethod
     @abstractmethod
-    def _tool(tool: Json) -> Json:
+    def convert_tool(tool: Json) -> Json:
         """A formatted tool in this wire's form."""
 
     @abstractmethod
@@ -126,5 +114,5 @@ class Encoder(ABC):
         """Encode a formatted message. `own`: this model wrote it. `failed`: it is the result of a failed call."""
 
     @abstractmethod
-    def body(self, system: Any, tools: bytes, options: Json) -> bytes:
+    def request(self, system: Any, tools: list[Json], options: Json) -> Json:
         """The whole request, with `tools` from `tools` or `given_tools`. Messages can still be added after it."""

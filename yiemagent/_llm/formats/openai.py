@@ -1,48 +1,40 @@
 """Requests in the form of OpenAI's chat completions, as the many servers that speak them accept them."""
 
-import json
 import re
 from typing import Any
 
+from ..._base.jsonable import to_jsonable
 from ...models import LLMModel
 from ..failures import SHORT_IDS
 from ..opaque import CALL_FIELDS, REASONING_FIELDS, SEALED_FIELDS
-from .encoder import Encoder, to_bytes
+from .encoder import Encoder
 from .request import Json, arrays_in, blocks_of, text_in
 
 _ONLY_WITH_TOOLS = ("tool_choice", "parallel_tool_calls")
-
-
 _MISTRAL = re.compile(r"(?i)(mis|mix|codes|devs|magis|minis|pix)tral")
-
-
 _OPAQUE = frozenset((*REASONING_FIELDS, *SEALED_FIELDS))
+# Mistral refuses a user message straight after a tool's, so this goes between them.
+_BRIDGE = {"role": "assistant", "content": "Noted."}
 
 
 class OpenAIEncoder(Encoder):
-    # Mistral refuses a user message straight after a tool's.
-    _BRIDGE = b',{"role":"assistant","content":"Noted."}'
-
     def __init__(self, model: LLMModel, origin: str, refuses: frozenset[str]) -> None:
         super().__init__(model, origin, refuses)
         self._short_ids = SHORT_IDS in refuses or bool(_MISTRAL.search(origin))
-        self._after_tool = False
         self._images: list[Json] = []  # from the current batch's results; only a user message may hold them
 
     @staticmethod
-    def _tool(tool: Json) -> Json:
+    def convert_tool(tool: Json) -> Json:
         """llama.cpp reads `"items": {}` as "objects only". With a description, it too allows any value."""
-        if b'"items":{}' in (encoded := to_bytes(tool)):
-            tool = json.loads(encoded)
-            for array in arrays_in(tool.get("function", {}).get("parameters")):
-                if array.get("items") == {}:
-                    array["items"] = {"description": "Any value."}
+        tool = dict(to_jsonable(tool))  # a copy, as the caller may own the original
+        for array in arrays_in(tool.get("function", {}).get("parameters")):
+            if array.get("items") == {}:
+                array["items"] = {"description": "Any value."}
         return tool
 
     def _add(self, entry: Json, *, own: bool, failed: bool) -> None:
         if entry["role"] == "tool":
-            self._encoded += b"," + to_bytes(self._result(entry))
-            self._after_tool = True
+            self._messages.append(self._result(entry))
             return
         message = self._assistant(entry, own) if entry["role"] == "assistant" else self._user(entry)
         if message is None:
@@ -50,12 +42,14 @@ class OpenAIEncoder(Encoder):
         if message["role"] == "user" and self._images:  # some templates refuse two user messages in a row
             message["content"] = self._images + blocks_of(message["content"])
             self._images = []
-        bridge = self._BRIDGE if self._after_tool and message["role"] == "user" else self._shown_images()
-        self._encoded += bridge + b"," + to_bytes(message)
-        self._after_tool, self._images = False, []
+        if message["role"] == "user" and self._messages and self._messages[-1]["role"] == "tool":
+            self._messages.append(_BRIDGE)
+        self._messages += [*self._image_messages(), message]
+        self._images = []
 
-    def _shown_images(self) -> bytes:
-        return self._BRIDGE + b"," + to_bytes({"role": "user", "content": self._images}) if self._images else b""
+    def _image_messages(self) -> list[Json]:
+        """The messages that show the model the images from the latest tool results."""
+        return [_BRIDGE, {"role": "user", "content": self._images}] if self._images else []
 
     def _user(self, entry: Json) -> Json:
         return entry | {"content": _plain_if_text(self._visible(entry.get("content")))}
@@ -100,7 +94,7 @@ class OpenAIEncoder(Encoder):
         self.sent.update(kept.keys() & optional)
         return kept
 
-    def body(self, system: Any, tools: bytes, options: Json) -> bytes:
+    def request(self, system: Any, tools: list[Json], options: Json) -> Json:
         if not tools:
             options = {name: value for name, value in options.items() if name not in _ONLY_WITH_TOOLS}
         if options.pop("stream", False):
@@ -110,10 +104,9 @@ class OpenAIEncoder(Encoder):
                 self.sent.add("stream_options")
         else:
             options.pop("stream_options", None)
-        first = to_bytes({"role": "system", "content": system}) if system else b""
-        messages = (first, self._encoded if first else self._encoded[1:], self._shown_images())
-        ending = (b'],"tools":[', tools, b"]}") if tools else (b"]}",)
-        return b"".join((to_bytes(options)[:-1], b',"messages":[', *messages, *ending))
+        opening = [{"role": "system", "content": system}] if system else []
+        request = options | {"messages": [*opening, *self._messages, *self._image_messages()]}
+        return request | {"tools": tools} if tools else request
 
 
 def _plain_if_text(blocks: list[Json]) -> str | list[Json]:

@@ -6,12 +6,11 @@ name is `content`, a list of thinking blocks that go back ahead of the text. A m
 `URL MODEL` for a built-in client, and `callable MODEL` for any other `llm_call`.
 """
 
-import json
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from ..._base.jsonable import to_json
+from ..._base.jsonable import from_json, to_json
 from ...messages import (
     AgentToolCall,
     AssistantMessage,
@@ -39,9 +38,8 @@ def format_request(
     formatted = [{"role": "system", "content": [_text_block(system_prompt)]}] if system_prompt else []
     formatted += [entry for message in messages if (entry := format_message(message))]
     request: Json = {"messages": formatted}
-    if offered := [
-        json.loads(derived(tool, tool_json)) for tool in (tools.values() if isinstance(tools, Mapping) else tools)
-    ]:
+    specs = tools.values() if isinstance(tools, Mapping) else tools
+    if offered := [format_tool(tool) for tool in specs]:
         request["tools"] = offered
     return request
 
@@ -51,11 +49,8 @@ def format_message(message: Message) -> Json | None:
     if isinstance(message, ToolResultMessage):
         return {"role": "tool", "tool_call_id": message.tool_call_id, "content": _blocks(message.content)}
     if calls := calls_of(message):
-        return {
-            "role": "assistant",
-            "content": message.text or None,
-            "tool_calls": [format_call(call) for call in calls],
-        }
+        tool_calls = [format_call(call) for call in calls]
+        return {"role": "assistant", "content": message.text or None, "tool_calls": tool_calls}
     blocks = _blocks(message.content)
     if isinstance(message, AssistantMessage) and not any(block.get("text", "image").strip() for block in blocks):
         return None
@@ -83,7 +78,12 @@ def format_call(call: AgentToolCall) -> Json:
     return {"id": call.id, "type": "function", "function": {"name": name, "arguments": to_json(call.arguments)}}
 
 
-def tool_json(tool: ToolSpec) -> str:
+def format_tool(tool: ToolSpec) -> Json:
+    """A fresh copy of the tool's definition. The tool keeps it as text, which no caller can change."""
+    return dict(from_json(derived(tool, _tool_json)))
+
+
+def _tool_json(tool: ToolSpec) -> str:
     schema = tool.input_schema  # a fresh copy
     schema.setdefault("type", "object")
     # At the top only: further down, empty `properties` make llama.cpp's grammar allow nothing but `{}`.

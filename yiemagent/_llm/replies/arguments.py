@@ -1,18 +1,15 @@
 """A call's name and arguments as a model wrote them. Only what has one reading is repaired."""
 
-import json
 import math
 import re
 from collections.abc import Container
 from typing import Any
 
-from ..._base.jsonable import to_jsonable
+from ..._base.jsonable import TooDeepError, from_json, to_json, to_jsonable
 from ...limits import MAX_NESTING
 
-DECODER = json.JSONDecoder(strict=False)  # a raw line break inside a string has one reading
-
 _TOO_DEEP = f"they are nested more than {MAX_NESTING} levels deep"
-_SLIPS = (
+_SLIPS = re.compile(
     r'(?s)(?P<string>"(?:[^"\\]|\\.)*+(?:"|\\?\Z))'  # passed over, so that nothing inside one is touched
     r"|'(?P<single>[^'\\]*+)'|\b(?P<python>True|False|None)\b"
     r"|(?<=[^\s,\[{:])\s*+,(?=\s*+[}\]])"  # a last comma
@@ -43,7 +40,7 @@ def read_arguments(given: Any) -> dict[str, Any]:
         return value
     try:
         return dict(to_jsonable(value))
-    except (TypeError, RecursionError):
+    except TypeError:
         raise ValueError("they hold a value that is not JSON") from None
 
 
@@ -55,10 +52,10 @@ def _parse(text: str) -> Any:
         return None
     try:
         try:
-            return DECODER.decode(text)
-        except json.JSONDecodeError:
-            return DECODER.decode(re.sub(_SLIPS, _mend, text))
-    except RecursionError:
+            return from_json(text, strict=False)  # which allows a raw line break inside a string
+        except ValueError:
+            return from_json(_SLIPS.sub(_mend, text), strict=False)
+    except TooDeepError:
         raise ValueError(_TOO_DEEP) from None
     except ValueError as error:
         shown = text if len(text) <= 200 else text[:200] + "..."
@@ -67,7 +64,7 @@ def _parse(text: str) -> Any:
 
 def _mend(slip: re.Match[str]) -> str:
     if slip["single"] is not None:
-        return json.dumps(slip["single"])
+        return to_json(slip["single"])
     return slip["string"] or {"True": "true", "False": "false", "None": "null"}.get(slip["python"], "")
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from attrs import define, field
 
 from ...limits import MAX_REPLY_BYTES
-from ...models import NO_USAGE, LLMUsage
+from ...models import LLMUsage
 from ..failures import BadReply, ReportedFailure
 from ..formats.request import Json
 from .shapes import plain
@@ -53,11 +53,8 @@ class Fragments:
     def text(self) -> str:
         parts = self.parts
         # Some servers send all that they have so far, each time.
-        if (
-            parts
-            and all(later.startswith(part) for part, later in pairwise(parts))
-            and Fragments(parts[-1:]).is_whole()
-        ):
+        cumulative = all(later.startswith(part) for part, later in pairwise(parts))
+        if cumulative and Fragments(parts[-1:]).is_whole():
             return parts[-1]
         return join_surrogates("".join(parts))
 
@@ -127,7 +124,7 @@ class Draft:
     size: int = 0
 
     def choice(self, index: object = 0) -> Choice:
-        return self.choices.get(index) or self.choices.setdefault(index, Choice())
+        return self.choices.setdefault(index, Choice())
 
     def grow(self, size: int) -> None:
         self.size += size
@@ -137,7 +134,7 @@ class Draft:
     def read_envelope(self, reply: Json) -> None:
         """Take what stands beside the content. Usage comes first, as a failed call is paid for too."""
         self.count(reply.get("usage"))
-        if "x_groq" in reply and isinstance(reply["x_groq"], dict):
+        if isinstance(reply.get("x_groq"), dict):
             self.read_envelope({name: reply["x_groq"].get(name) for name in ("usage", "error")})
         if "done" in reply:
             self.count({"prompt_tokens": reply.get("prompt_eval_count"), "completion_tokens": reply.get("eval_count")})
@@ -161,8 +158,6 @@ class Draft:
 
     def usage(self) -> LLMUsage:
         counts = self.counts
-        if not counts:
-            return NO_USAGE
         details = counts.get("prompt_tokens_details") or counts.get("input_tokens_details")
         if isinstance(details, dict):
             counts = details | counts
@@ -185,6 +180,6 @@ def _first(counts: Json, *names: str) -> int:
         value = counts.get(name)
         if isinstance(value, str) and value.isdecimal() and len(value) < 16:
             value = int(value)
-        if value is not None and type(value) in (int, float) and 0 < value < 1e15:
+        if isinstance(value, int | float) and not isinstance(value, bool) and 0 < value < 1e15:
             return int(value)
     return 0

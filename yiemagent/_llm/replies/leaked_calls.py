@@ -1,12 +1,12 @@
 """Tool calls that a server without the right parser left in the text, in the notations of the common open models."""
 
-import json
 import re
 from collections.abc import Mapping
 from typing import Any
 
+from ..._base.jsonable import from_json, json_at, to_json
 from ...models import ToolSpec
-from .arguments import DECODER, read_name
+from .arguments import read_name
 from .draft import DraftCall
 
 _DSML = "(?:｜DSML｜)?"
@@ -33,7 +33,7 @@ _WRAPPERS = {
 }
 OPENERS = (*_WRAPPERS, "<function=", "<invoke name=", "<｜DSML｜invoke name=")
 
-# Left to the cache of `re`, as most programs never need them.
+# Parts of the patterns below.
 _OPENER = "|".join(map(re.escape, _WRAPPERS))
 _CLOSER = "|".join(map(re.escape, _WRAPPERS.values()))
 _NAME = r"([\w.-]{1,128}+)"
@@ -109,8 +109,8 @@ def _end_of_broken(text: str, at: int) -> int:
 
 def _read_json(text: str, at: int) -> tuple[Any, int]:
     try:
-        return DECODER.raw_decode(text, at)
-    except (ValueError, RecursionError):
+        return json_at(text, at, strict=False)
+    except ValueError:
         return None, _end_of_broken(text, at)
 
 
@@ -121,11 +121,11 @@ def _read_named(text: str, at: int, name: str) -> tuple[list[DraftCall], int]:
 
 def _read_gemma(text: str, at: int, name: str) -> tuple[list[DraftCall], int]:
     """JSON but for its bare keys, and a token of its own for the quotation mark."""
-    body = re.compile(r'(?s)(?:<\|"\|>.*?(?:<\|"\|>|\Z)|[^<])*+').match(text, at)
-    parts = body[0].split('<|"|>') if body else []
-    parts[1::2] = map(json.dumps, parts[1::2])
+    end = _past(r'(?s)(?:<\|"\|>.*?(?:<\|"\|>|\Z)|[^<])*+', text, at)
+    parts = text[at:end].split('<|"|>')  # the odd ones are the insides of strings
+    parts[1::2] = map(to_json, parts[1::2])
     parts[::2] = [re.sub(r"(?<=[{,])\s*+([\w-]++):", r'"\1":', part) for part in parts[::2]]
-    return [DraftCall(name=name, arguments="".join(parts))], body.end() if body else at
+    return [DraftCall(name=name, arguments="".join(parts))], end
 
 
 def _read_objects(text: str, at: int) -> tuple[list[DraftCall], int]:
@@ -180,8 +180,8 @@ def _typed(value: str, types: set[str]) -> Any:
     if "string" in types:
         return value
     try:
-        return DECODER.decode({"True": "true", "False": "false"}.get(value.strip(), value))
-    except (ValueError, RecursionError):
+        return from_json({"True": "true", "False": "false"}.get(value.strip(), value), strict=False)
+    except ValueError:
         return value
 
 

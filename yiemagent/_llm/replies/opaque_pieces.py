@@ -25,11 +25,10 @@ def _join_blocks(pieces: list[Json]) -> list[Json]:
     groups: list[list[Json]] = []
     for piece in pieces:
         in_parts = isinstance(piece.get("thinking"), list)  # Mistral sends a block for each token
-        if groups and (
-            piece["type"].endswith("_delta") or (in_parts and isinstance(groups[-1][0].get("thinking"), list))
-        ):
+        is_delta = piece["type"].endswith("_delta")  # Anthropic's addition to the block before it
+        if groups and (is_delta or (in_parts and isinstance(groups[-1][0].get("thinking"), list))):
             groups[-1].append(piece)
-        elif not piece["type"].endswith("_delta"):
+        elif not is_delta:
             groups.append([piece])
     blocks = []
     for group in groups:

@@ -1,7 +1,7 @@
 """From whatever an `llm_call` returned to deltas and one assistant message."""
 
 import inspect
-import random
+import secrets
 import string
 from collections.abc import Callable, Generator, Iterator
 from contextlib import suppress
@@ -42,7 +42,6 @@ _WHY_NOT_RUN = {
     "length": "the reply was cut off by the token limit, so the call was not run. Make it again, shorter if you can",
     "refusal": "the reply was stopped by the provider's filter, so the call was not run",
 }
-_random = random.SystemRandom()
 
 
 @define
@@ -115,9 +114,8 @@ def _take_unread(draft: Draft, reader: TextReader) -> list[Delta]:
 
 
 def _read_message(message: AssistantMessage, draft: Draft) -> None:
-    draft.read_envelope(
-        {name: getattr(message, name) for name in ("api", "provider", "model", "usage", "error_message")}
-    )
+    beside_content = ("api", "provider", "model", "usage", "error_message")
+    draft.read_envelope({name: getattr(message, name) for name in beside_content})
     choice = draft.choice()
     choice.finish = message.stop_reason
     choice.say("\n".join(part.text for part in message.content if isinstance(part, ReasoningContent)), reasoning=True)
@@ -183,11 +181,9 @@ def _to_message(draft: Draft, reader: TextReader, attempt: Attempt, source: Sour
         raise _emptiness(stop_reason, reasoning)
     if stop_reason != "length":
         source.begins_in_thought = reader.began_in_thought
-    content: list[Content] = [ReasoningContent(reasoning)] if reasoning else []
-    if text:
-        content.append(TextContent(text))
+    content: list[Content] = [part for part in (ReasoningContent(reasoning), TextContent(text)) if part.text]
     opaque = join_opaque(choice, streamed=draft.streamed)
-    if opaque and not calls and not (attempt.messages and isinstance(attempt.messages[-1], ToolResultMessage)):
+    if not calls and not (attempt.messages and isinstance(attempt.messages[-1], ToolResultMessage)):
         # Plain reasoning is wanted back only from exchanges with calls. Elsewhere it would just fill the window.
         opaque = {name: value for name, value in opaque.items() if name not in REASONING_FIELDS}
     facts: dict[str, Any] = {
@@ -241,4 +237,4 @@ def _to_calls(drafts: list[DraftCall], attempt: Attempt, stop_reason: str) -> li
 
 def new_call_id() -> str:
     """Nine letters and digits, the one form that every server accepts."""
-    return "".join(_random.choices(string.ascii_letters + string.digits, k=9))
+    return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))

@@ -8,7 +8,7 @@ from ..formats.request import Json
 
 def plain(value: Any) -> Any:
     """An SDK's object as a dict, and anything else as it is."""
-    return value.model_dump() if type(value) is not dict and hasattr(value, "model_dump") else value
+    return value.model_dump() if hasattr(value, "model_dump") else value
 
 
 def as_dict(value: Any, what: str) -> Json:

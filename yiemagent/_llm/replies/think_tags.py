@@ -198,9 +198,8 @@ class TextReader:
             else:
                 self._quotes.skip(token[0])
             at = max(end, token.end())
-        if not spans or not self._are_meant(text, spans[0][0], spans[-1][1]):
-            self._kept.append(text)
-            return []
+        if spans and not self._are_meant(text, spans[0][0], spans[-1][1]):
+            spans = []
         wanted = native or (lambda call: call.name in self._tools)
         return self._cut_out(text, [span for span in spans if all(map(wanted, span[2]))], run=native is None)
 
