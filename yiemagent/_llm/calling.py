@@ -102,14 +102,14 @@ def _call_plain(llm_call: Callable[..., Any], attempt: Attempt, place: str) -> R
         return client
 
     try:
-        reply = _ask(function, call, own)
-        return (yield from read(_Within(call, reply) if isinstance(reply, Iterator) else reply, attempt, source))
+        reply = _call_function(function, call, own)
+        return (yield from read(_StreamInCall(call, reply) if isinstance(reply, Iterator) else reply, attempt, source))
     except Exception as error:
         failure = as_llm_error(error, attempt, source())
     raise failure
 
 
-def _ask(function: Callable[..., Any], call: PlainCall, source: Source) -> Any:
+def _call_function(function: Callable[..., Any], call: PlainCall, source: Source) -> Any:
     """Call it, and once more if what we put into the request is what it could not take."""
     attempt = call.attempt
     token = PLAIN_CALL.set(call)
@@ -150,7 +150,7 @@ def _plain_request(attempt: Attempt, source: Source) -> tuple[Json, set[str]]:
     return request, sent & OPAQUE_FIELDS
 
 
-class _Within(Iterator[Any]):
+class _StreamInCall(Iterator[Any]):
     """A user's stream. A generator's body runs only as it is read, and may call a built-in client then."""
 
     def __init__(self, call: PlainCall, chunks: Iterator[Any]) -> None:

@@ -137,7 +137,7 @@ def failure(
 ) -> LLMError:
     """The error for a failed request. `status` is None if the failure came inside a reply that began well."""
     secrets = tuple(secrets)
-    body = _parsed(body)
+    body = _parse_body(body)
     said = _as_text(body)[:_SEARCHED_CHARS]
     heading = f"{server} answered {status}" if status else f"{server} reported an error"
     message = f"{heading}: {readable(_message_in(body), secrets) or '(no message)'}"
@@ -145,7 +145,7 @@ def failure(
     # Some servers quote the request in a complaint, and its text is not their verdict.
     verdict = _as_text(_without_input(body))[:_SEARCHED_CHARS]
     if _is_overflow(status, verdict):
-        sizes = Complaint(window=_number(_WINDOW, verdict), tokens=_number(_TOKENS, verdict))
+        sizes = Complaint(window=_find_number(_WINDOW, verdict), tokens=_find_number(_TOKENS, verdict))
         return with_complaint(ContextOverflowError(message, status=status), sizes)
     if advice := advice or _advice(status, headers, verdict):
         message += f" ({readable(advice, secrets)})"
@@ -203,13 +203,13 @@ def _retry_after(headers: Mapping[str, str], said: str) -> float | None:
     return float(hint[1]) / (1000 if hint[2] == "ms" else 1) if hint else None
 
 
-def _number(patterns: Iterable[str], said: str) -> int | None:
+def _find_number(patterns: Iterable[str], said: str) -> int | None:
     said = re.sub(r"(?<=\d),(?=\d{3}\b)", "", said)
     found = next((match for pattern in patterns if (match := re.search(pattern, said, re.IGNORECASE))), None)
     return (int(found[1]) or None) if found and len(found[1]) < 10 else None
 
 
-def _parsed(body: Any) -> Any:
+def _parse_body(body: Any) -> Any:
     if isinstance(body, bytes):
         body = body.decode(errors="replace")
     if isinstance(body, str):
@@ -254,5 +254,5 @@ def _message_in(body: Any, depth: int = 6) -> str:
         return _as_text(body)
     parts = [body.get(name) for name in ("error", "message", "error_message", "detail")]
     if isinstance(metadata := body.get("metadata"), dict):  # OpenRouter keeps its upstream's words here
-        parts.append(_parsed(metadata.get("raw")))
+        parts.append(_parse_body(metadata.get("raw")))
     return ": ".join(dict.fromkeys(_message_in(part, depth - 1) for part in parts if part)) or _as_text(body)

@@ -36,10 +36,10 @@ def sources_of(entries: Sequence[Any], history: Sequence[Message]) -> list[Messa
         elif isinstance(message, AssistantMessage):
             mark = tuple(call.id for call in calls_of(message)) or message.text
             known.setdefault(("assistant", mark), []).append(message)
-    return [_take(known, entry) for entry in reversed(entries)][::-1]
+    return [_take_source(known, entry) for entry in reversed(entries)][::-1]
 
 
-def _take(known: dict[object, list[Message]], entry: Any) -> Message | None:
+def _take_source(known: dict[object, list[Message]], entry: Any) -> Message | None:
     try:
         calls = entry.get("tool_calls") or ()
         mark = entry.get("tool_call_id") or tuple(call["id"] for call in calls) or text_in(entry.get("content"))

@@ -39,7 +39,7 @@ class ChatClient(ABC):
         if stream is not None and not isinstance(stream, bool):
             raise TypeError(f"stream must be True, False or None, not {stream!r}")
         self._stream = stream
-        self._options = _flat(options or {})
+        self._options = _merge_extra_body(options or {})
         for name, value in self._options.items():
             try:
                 to_bytes(value)
@@ -114,7 +114,12 @@ class ChatClient(ABC):
         return reply
 
     def _encode(self, attempt: Attempt, origin: str, refuses: frozenset[str]) -> tuple[bytes, bool, set[str]]:
-        options = {"model": self.model.id, **self._options, **_flat(attempt.request or {}), **_flat(attempt.options)}
+        options = {
+            "model": self.model.id,
+            **self._options,
+            **_merge_extra_body(attempt.request or {}),
+            **_merge_extra_body(attempt.options),
+        }
         options = {name: value for name, value in options.items() if value is not None}
         stream = bool(options.get("stream", attempt.stream if self._stream is None else self._stream))
         options["stream"] = stream
@@ -143,7 +148,7 @@ class ChatClient(ABC):
 BUILT_INS.append(BuiltIn(ChatClient, ChatClient.__call__, ChatClient._call_model, lambda client: (client.model,)))
 
 
-def _flat(options: Mapping[str, Any]) -> Json:
+def _merge_extra_body(options: Mapping[str, Any]) -> Json:
     """The official SDKs take fields that they do not know as `extra_body`, and people bring the habit."""
     flat = dict(options)
     flat.update(flat.pop("extra_body", None) or {})

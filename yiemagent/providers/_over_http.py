@@ -34,7 +34,7 @@ _NOT_OPTIONS = {
 
 
 class HttpChatClient(ChatClient):
-    _prefix: ClassVar[str]  # of its environment variables
+    _env_prefix: ClassVar[str]  # of its environment variables
     _default_url: ClassVar[str]
 
     def __init__(
@@ -55,7 +55,7 @@ class HttpChatClient(ChatClient):
         self._endpoint = self._find_endpoint(base_url or model.base_url)
         key = self._find_key(api_key)
         given = {name.lower(): value for name, value in check_headers(headers or {}).items()}
-        own = self._headers_for(key) | (self._ambient_headers() if api_key is None and not key else {})
+        own = self._headers_for(key) | (self._headers_from_env() if api_key is None and not key else {})
         if api_key is None and self._endpoint.has_login:  # the URL's password beats a stray key
             own.pop("authorization", None)
         self._headers = {"content-type": "application/json", **own, **given}
@@ -72,12 +72,12 @@ class HttpChatClient(ChatClient):
     @abstractmethod
     def _headers_for(self, key: str) -> dict[str, str]: ...
 
-    def _ambient_headers(self) -> dict[str, str]:
+    def _headers_from_env(self) -> dict[str, str]:
         """Credentials that the environment gives in place of a key."""
         return {}
 
     def _find_endpoint(self, given: str | None) -> Endpoint:
-        variable = f"{self._prefix}_BASE_URL"
+        variable = f"{self._env_prefix}_BASE_URL"
         url = given or os.environ.get(variable, "").strip() or self._default_url
         what = "base_url" if given else variable
         Endpoint(url, what)  # so that an error shows the URL as it was typed
@@ -85,7 +85,7 @@ class HttpChatClient(ChatClient):
         return Endpoint(self._path(base.rstrip("/")) + mark + query, what)
 
     def _find_key(self, given: str | None) -> str:
-        variable = f"{self._prefix}_API_KEY"
+        variable = f"{self._env_prefix}_API_KEY"
         if not isinstance(given, str | None):
             raise TypeError(f"api_key must be a string, not {type(given).__name__}")
         key = (os.environ.get(variable, "") if given is None else given).strip().strip("\ufeff\u200b")
@@ -117,16 +117,16 @@ class HttpChatClient(ChatClient):
                 return chunks if whole is None else whole[0]
             with reply:
                 if reply.status >= 300:
-                    raise self._refusal(reply)
+                    raise self._error_for_status(reply)
                 return parse_whole(reply.read())
         except (HttpError, BadReply, ReportedFailure) as error:
             problem = self._to_error(error)
         raise problem
 
     def _key_advice(self) -> str:
-        return f"Set {self._prefix}_API_KEY, or pass api_key=."
+        return f"Set {self._env_prefix}_API_KEY, or pass api_key=."
 
-    def _refusal(self, reply: Reply) -> LLMError:
+    def _error_for_status(self, reply: Reply) -> LLMError:
         reply.max_bytes = None
         body = b""
         with suppress(HttpError):  # if the body breaks off, the status says enough

@@ -16,7 +16,7 @@ class AnthropicMessages(HttpChatClient):
 
     _api = "anthropic"
     _encoder = AnthropicEncoder
-    _prefix = "ANTHROPIC"
+    _env_prefix = "ANTHROPIC"
     _default_url = "https://api.anthropic.com"
 
     def _path(self, base: str) -> str:
@@ -25,6 +25,6 @@ class AnthropicMessages(HttpChatClient):
     def _headers_for(self, key: str) -> dict[str, str]:
         return {"anthropic-version": "2023-06-01"} | ({"x-api-key": key} if key else {})
 
-    def _ambient_headers(self) -> dict[str, str]:
+    def _headers_from_env(self) -> dict[str, str]:
         token = os.environ.get("ANTHROPIC_AUTH_TOKEN", "").strip()
         return check_headers({"authorization": f"Bearer {token}"} if token else {})

@@ -51,7 +51,7 @@ class Fallback:
         errors = []
         model, request, spent = attempt.model, attempt.request, NO_USAGE
         for position, member in enumerate(self._members):
-            attempt.model = model if position == 0 or self._stands_for(model, member) else None
+            attempt.model = model if position == 0 or self._shares_prices(model, member) else None
             attempt.request = request if request is None or built_in_for(member) else copy.deepcopy(request)
             try:
                 return (yield from call_model(member, attempt, f"{place}/{position}" if position else place))
@@ -65,7 +65,7 @@ class Fallback:
                 attempt.request = request
         raise _all_failed(errors)
 
-    def _stands_for(self, model: LLMModel | None, member: object) -> bool:
+    def _shares_prices(self, model: LLMModel | None, member: object) -> bool:
         """Whether the agent's model, and so its prices, may be taken for those of a later member."""
         if model is None or model is models_of(self._members[0])[0]:
             return False

@@ -12,7 +12,7 @@ class OpenAIChat(HttpChatClient):
     go into each request.
     """
 
-    _prefix = "OPENAI"
+    _env_prefix = "OPENAI"
     _default_url = "https://api.openai.com/v1"
 
     def _path(self, base: str) -> str:

@@ -45,12 +45,12 @@ class AnthropicEncoder(Encoder):
         self._messages[-1]["content"] += blocks
 
     def _blocks(self, entry: Json, if_empty: str) -> list[Json]:
-        blocks = [_image(block) for block in self._visible(entry.get("content")) if not _is_blank(block)]
+        blocks = [_image(block) for block in self._viewable_blocks(entry.get("content")) if not _is_blank(block)]
         return blocks or [{"type": "text", "text": if_empty}]
 
     def _assistant(self, entry: Json) -> list[Json]:
         blocks = [part for part in blocks_of(entry.get("content")) if not _is_blank(part) and "image_url" not in part]
-        self._ids.clear()
+        self._wire_ids.clear()
         for call in entry.get("tool_calls") or ():
             given, function = call.get("id") or "", call["function"]
             # Ids must differ across the whole conversation here.

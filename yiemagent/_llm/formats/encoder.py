@@ -33,7 +33,9 @@ class Encoder(ABC):
         self.history: tuple[Message, ...] = ()
         self.sent: set[str] = set()  # the names of optional fields in what was encoded
         self._messages: list[Json] = []
-        self._ids: dict[str, list[str]] = {}  # from a call's id in the history to its ids on the wire, until answered
+        self._wire_ids: dict[
+            str, list[str]
+        ] = {}  # from a call's id in the history to its ids on the wire, until answered
         self._used_ids: set[str] = set()
 
     def extend(self, messages: tuple[Message, ...]) -> bool:
@@ -81,13 +83,13 @@ class Encoder(ABC):
             wire_id = hashlib.sha256(to_bytes([wire_id, len(self._used_ids)])).hexdigest()[:9]
             acceptable = wire_id not in self._used_ids
         self._used_ids.add(wire_id)
-        self._ids.setdefault(given, []).append(wire_id)
+        self._wire_ids.setdefault(given, []).append(wire_id)
         return wire_id
 
     def _result_id(self, given: str) -> str:
-        return waiting.pop(0) if (waiting := self._ids.get(given)) else given
+        return waiting.pop(0) if (waiting := self._wire_ids.get(given)) else given
 
-    def _visible(self, content: Any) -> list[Json]:
+    def _viewable_blocks(self, content: Any) -> list[Json]:
         blocks = blocks_of(content)
         if "image" in self.model.input:
             return blocks

@@ -52,10 +52,10 @@ class OpenAIEncoder(Encoder):
         return [_BRIDGE, {"role": "user", "content": self._images}] if self._images else []
 
     def _user(self, entry: Json) -> Json:
-        return entry | {"content": _plain_if_text(self._visible(entry.get("content")))}
+        return entry | {"content": _plain_if_text(self._viewable_blocks(entry.get("content")))}
 
     def _result(self, entry: Json) -> Json:
-        blocks = self._visible(entry.get("content"))
+        blocks = self._viewable_blocks(entry.get("content"))
         call_id, text = self._result_id(entry["tool_call_id"]), text_in(blocks)
         if images := [block for block in blocks if block.get("type") != "text"]:
             self._images += [{"type": "text", "text": f"From the result of the tool call {call_id}:"}, *images]
@@ -75,7 +75,7 @@ class OpenAIEncoder(Encoder):
         message.pop("tool_calls", None)
         if calls:
             message.pop("function_call", None)
-            self._ids.clear()
+            self._wire_ids.clear()
             message["tool_calls"] = [self._call(call, own) for call in calls]
         return message
 
@@ -84,7 +84,7 @@ class OpenAIEncoder(Encoder):
         if self._short_ids and (not own or SHORT_IDS in self.refuses):
             acceptable = len(given) == 9 and given.isascii() and given.isalnum() and given not in self._used_ids
         else:  # OpenAI takes 40 characters at most
-            acceptable = own or (0 < len(given) <= 40 and given not in self._ids)
+            acceptable = own or (0 < len(given) <= 40 and given not in self._wire_ids)
         function = call["function"] | {"arguments": self._arguments(call["function"].get("arguments"))[0]}
         fixed = {"id": self._call_id(given, acceptable=acceptable), "type": "function", "function": function}
         return self._without_refused(call, CALL_FIELDS) | fixed

@@ -35,7 +35,7 @@ def read_arguments(given: Any) -> dict[str, Any]:
         return {}
     if not isinstance(value, dict):
         raise ValueError("they must be one JSON object, with the parameters' names as its keys")
-    _check(value)
+    _check_depth_and_numbers(value)
     if value is not given:
         return value
     try:
@@ -68,7 +68,7 @@ def _mend(slip: re.Match[str]) -> str:
     return slip["string"] or {"True": "true", "False": "false", "None": "null"}.get(slip["python"], "")
 
 
-def _check(arguments: dict[str, Any]) -> None:
+def _check_depth_and_numbers(arguments: dict[str, Any]) -> None:
     level: list[Any] = [arguments]
     for _ in range(MAX_NESTING):
         below = {}  # by identity, so that a value that contains itself cannot multiply

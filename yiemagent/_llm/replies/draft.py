@@ -10,7 +10,7 @@ from ...limits import MAX_REPLY_BYTES
 from ...models import LLMUsage
 from ..failures import BadReply, ReportedFailure
 from ..formats.request import Json
-from .shapes import plain
+from .shapes import dump_sdk_object
 
 CUT_OFF = ("length", "max_tokens", "max_output_tokens", "model_length", "model_context_window_exceeded")
 USUAL_FINISHES = ("stop", "tool_calls", "")
@@ -153,7 +153,7 @@ class Draft:
                 "cache_read_tokens": usage.cache_read_tokens,
                 "cache_write_tokens": usage.cache_write_tokens,
             }
-        if usage and isinstance(usage := plain(usage), dict):
+        if usage and isinstance(usage := dump_sdk_object(usage), dict):
             self.counts.update({name: value for name, value in usage.items() if value})
 
     def usage(self) -> LLMUsage:
@@ -162,20 +162,27 @@ class Draft:
         if isinstance(details, dict):
             counts = details | counts
         # Anthropic alone leaves the cache out of its figure for input.
-        read, written = _first(counts, "cache_read_input_tokens"), _first(counts, "cache_creation_input_tokens")
-        given = _first(counts, "prompt_tokens", "inputTokens") or _first(counts, "input_tokens") + read + written
-        made = _first(counts, "completion_tokens", "outputTokens", "output_tokens")
+        read, written = (
+            _first_count(counts, "cache_read_input_tokens"),
+            _first_count(counts, "cache_creation_input_tokens"),
+        )
+        given = (
+            _first_count(counts, "prompt_tokens", "inputTokens")
+            or _first_count(counts, "input_tokens") + read + written
+        )
+        made = _first_count(counts, "completion_tokens", "outputTokens", "output_tokens")
         if given and "prompt_tokens" in counts:  # Gemini and xAI bill reasoning that only the total shows
-            made = max(made, _first(counts, "total_tokens") - given)
+            made = max(made, _first_count(counts, "total_tokens") - given)
         return LLMUsage(
             given,
             made,
-            read or _first(counts, "cached_tokens", "prompt_cache_hit_tokens", "cache_read_tokens", "cacheReadTokens"),
-            written or _first(counts, "cache_write_tokens", "cacheWriteTokens"),
+            read
+            or _first_count(counts, "cached_tokens", "prompt_cache_hit_tokens", "cache_read_tokens", "cacheReadTokens"),
+            written or _first_count(counts, "cache_write_tokens", "cacheWriteTokens"),
         )
 
 
-def _first(counts: Json, *names: str) -> int:
+def _first_count(counts: Json, *names: str) -> int:
     for name in names:
         value = counts.get(name)
         if isinstance(value, str) and value.isdecimal() and len(value) < 16:

@@ -47,9 +47,9 @@ _ANSWER_TOOL = "final_answer"  # on offer when the caller wants JSON back
 
 def read_leaked(text: str, start: int, tools: Mapping[str, ToolSpec]) -> tuple[list[DraftCall], int]:
     """The calls written at `start`, where one of `OPENERS` stands, and where they end. None there: an empty list."""
-    at = _past(rf"(?:(?:{_OPENER})\s*){{1,2}}", text, start)
+    at = _skip(rf"(?:(?:{_OPENER})\s*){{1,2}}", text, start)
     if fenced := text.startswith("```", at):
-        at = _past(r"```\w*\s*", text, at)
+        at = _skip(r"```\w*\s*", text, at)
     if head := re.compile(rf"<function={_NAME}>").match(text, at):
         calls, end = _read_function(text, head.end(), read_name(head[1], tools), tools)
     elif head := re.compile(rf'<({_DSML})invoke name="{_NAME}">').match(text, at):
@@ -69,9 +69,9 @@ def read_leaked(text: str, start: int, tools: Mapping[str, ToolSpec]) -> tuple[l
         return [], end if end > at else start
     for call in calls:
         call.name = read_name(call.name, tools)
-    end = _past(r"\s*```", text, end) if fenced else end
+    end = _skip(r"\s*```", text, end) if fenced else end
     # The space before a next call goes too, or its indent would make it look like a block of code.
-    return calls, _past(rf"(?:\s*+(?:{_CLOSER}))*+(?:\s++(?=<{_DSML}invoke))?", text, end)
+    return calls, _skip(rf"(?:\s*+(?:{_CLOSER}))*+(?:\s++(?=<{_DSML}invoke))?", text, end)
 
 
 def may_be_bare(text: str, tools: Mapping[str, ToolSpec]) -> bool | None:
@@ -91,14 +91,14 @@ def read_bare(text: str, tools: Mapping[str, ToolSpec]) -> tuple[list[DraftCall]
         if not isinstance(value, dict) or value.keys() not in ({"name", "arguments"}, {"name", "parameters"}):
             return [], 0
         calls.append(DraftCall(name=str(value["name"]), arguments=value.get("arguments", value.get("parameters"))))
-        if (closed := _past(rf"\s*(?:{_CLOSER})", text, end)) > end:
+        if (closed := _skip(rf"\s*(?:{_CLOSER})", text, end)) > end:
             return calls, closed
-        at = _past(r"[\s;]*", text, end)
+        at = _skip(r"[\s;]*", text, end)
     # A caller who asked for JSON may have asked for a plan of calls, which is an answer and must not run.
     return ([], 0) if _ANSWER_TOOL in tools and calls[0].name != _ANSWER_TOOL else (calls, at)
 
 
-def _past(pattern: str, text: str, at: int) -> int:
+def _skip(pattern: str, text: str, at: int) -> int:
     return match.end() if (match := re.compile(pattern).match(text, at)) else at
 
 
@@ -121,7 +121,7 @@ def _read_named(text: str, at: int, name: str) -> tuple[list[DraftCall], int]:
 
 def _read_gemma(text: str, at: int, name: str) -> tuple[list[DraftCall], int]:
     """JSON but for its bare keys, and a token of its own for the quotation mark."""
-    end = _past(r'(?s)(?:<\|"\|>.*?(?:<\|"\|>|\Z)|[^<])*+', text, at)
+    end = _skip(r'(?s)(?:<\|"\|>.*?(?:<\|"\|>|\Z)|[^<])*+', text, at)
     parts = text[at:end].split('<|"|>')  # the odd ones are the insides of strings
     parts[1::2] = map(to_json, parts[1::2])
     parts[::2] = [re.sub(r"(?<=[{,])\s*+([\w-]++):", r'"\1":', part) for part in parts[::2]]
@@ -149,10 +149,10 @@ def _read_objects(text: str, at: int) -> tuple[list[DraftCall], int]:
 
 def _read_function(text: str, at: int, name: str, tools: Mapping[str, ToolSpec]) -> tuple[list[DraftCall], int]:
     """Qwen's `<parameter=NAME>` elements, or Llama's JSON object, up to `</function>`."""
-    if not text.startswith("{", at := _past(r"\s*", text, at)):
+    if not text.startswith("{", at := _skip(r"\s*", text, at)):
         return _read_pairs(text, at, name, tools, r"<parameter=([^<>]*)>", "</parameter>", "</function>")
     calls, end = _read_named(text, at, name)
-    return calls, _past(r"\s*</function>", text, end)
+    return calls, _skip(r"\s*</function>", text, end)
 
 
 def _read_pairs(
@@ -166,14 +166,14 @@ def _read_pairs(
         value = re.sub(r"\A\r?\n|\r?\n\Z", "", text[pair.end() : end])
         if re.search(key, value):  # a closing tag is missing, so the value ran into the next
             break
-        arguments[pair[1].strip()] = _typed(value, _types(properties.get(pair[1].strip()), schema))
+        arguments[pair[1].strip()] = _as_schema_type(value, _types_allowed(properties.get(pair[1].strip()), schema))
         at = end + len(value_end)
-    if not text.startswith(call_end, at := _past(r"\s*", text, at)):
+    if not text.startswith(call_end, at := _skip(r"\s*", text, at)):
         return [DraftCall(name=name, error=_UNREADABLE)], _end_of_broken(text, at)
     return [DraftCall(name=name, arguments=arguments)], at + len(call_end)
 
 
-def _typed(value: str, types: set[str]) -> Any:
+def _as_schema_type(value: str, types: set[str]) -> Any:
     """XML has no types, so the schema decides whether 2015 is a number."""
     if "null" in types and value.strip() in ("null", "None"):
         return None
@@ -185,7 +185,7 @@ def _typed(value: str, types: set[str]) -> Any:
         return value
 
 
-def _types(schema: Any, root: dict[str, Any], depth: int = 4) -> set[str]:
+def _types_allowed(schema: Any, root: dict[str, Any], depth: int = 4) -> set[str]:
     if not isinstance(schema, dict) or not depth:
         return set()
     kinds = schema["type"] if isinstance(schema.get("type"), list) else [schema.get("type")]
@@ -199,4 +199,4 @@ def _types(schema: Any, root: dict[str, Any], depth: int = 4) -> set[str]:
         for step in reference.split("/")[1:]:
             target = target.get(step) if isinstance(target, dict) else None
         parts.append(target)
-    return types.union(*(_types(part, root, depth - 1) for part in parts))
+    return types.union(*(_types_allowed(part, root, depth - 1) for part in parts))

@@ -15,7 +15,7 @@ class QuoteTracker:
         self._fence = ""
         self._span = ""
         self._line = ""  # the start and the end of the current line so far
-        self._mentioned = False
+        self._saw_think_tag = False
 
     def find(self, text: str, at: int, end: int) -> re.Match[str] | None:
         """Move on to the next call or lone `</think>` that is not quoted, or else to `end`."""
@@ -46,10 +46,10 @@ class QuoteTracker:
         if self._fence or self._span:
             return False
         if token == "<think>":
-            self._mentioned = True
+            self._saw_think_tag = True
             return False
         if token == "</think>":
-            return not self._mentioned and (not before.strip() or before[-1] not in " \"'“‘(")
+            return not self._saw_think_tag and (not before.strip() or before[-1] not in " \"'“‘(")
         if not before.strip():
             return len(before.expandtabs(4)) < 4  # any further in, it is a code block
         if before.lstrip().startswith(">"):

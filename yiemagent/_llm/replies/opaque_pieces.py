@@ -37,7 +37,7 @@ def _join_blocks(pieces: list[Json]) -> list[Json]:
             parts = [part for piece in group if isinstance(piece["thinking"], list) for part in piece["thinking"]]
             block["thinking"] = _join_details(parts)
         elif len(group) > 1:
-            block |= {name: _joined(group, name) for name in ("thinking", "signature")}
+            block |= {name: _join_field(group, name) for name in ("thinking", "signature")}
         blocks.append(block)
     return blocks
 
@@ -57,13 +57,13 @@ def _join_details(parts: list[Any]) -> list[Any]:
             groups[-1].append(part)
         else:
             groups.append([part])
-    return [group[0] if len(group) == 1 else _merged(group) for group in groups]
+    return [group[0] if len(group) == 1 else _merge_parts(group) for group in groups]
 
 
-def _merged(group: list[Json]) -> Json:
+def _merge_parts(group: list[Json]) -> Json:
     merged = group[0] | {name: value for part in group for name, value in part.items() if value}
-    return merged | {name: _joined(group, name) for name in ("text", "summary", "thinking") if merged.get(name)}
+    return merged | {name: _join_field(group, name) for name in ("text", "summary", "thinking") if merged.get(name)}
 
 
-def _joined(group: list[Json], name: str) -> str:
+def _join_field(group: list[Json], name: str) -> str:
     return "".join([part[name] for part in group if isinstance(part.get(name), str)])

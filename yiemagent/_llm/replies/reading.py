@@ -85,7 +85,7 @@ def read(reply: Any, attempt: Attempt, source: Callable[[], Source]) -> Reading:
         if isinstance(reply, Iterator) or inspect.iscoroutine(reply):
             _close(reply)
     yield from reader.deltas
-    return _keeping(reply, message) if isinstance(reply, AssistantMessage) else message
+    return _with_extras_of(reply, message) if isinstance(reply, AssistantMessage) else message
 
 
 def _close(stream: Any) -> None:
@@ -98,7 +98,7 @@ def _close(stream: Any) -> None:
 
 def _text_reader(attempt: Attempt, source: Source) -> TextReader:
     tools = attempt.tools if attempt.read_leaked_calls and attempt.options.get("tool_choice") != "none" else {}
-    return TextReader(tools, lambda: not attempt.shown, wary=source.begins_in_thought)
+    return TextReader(tools, lambda: not attempt.shown, hold_back=source.begins_in_thought)
 
 
 def _take_unread(draft: Draft, reader: TextReader) -> list[Delta]:
@@ -124,7 +124,7 @@ def _read_message(message: AssistantMessage, draft: Draft) -> None:
         choice.calls.append(DraftCall(call.id, call.name, call.arguments, to_jsonable(call.opaque), call.error))
 
 
-def _keeping(given: AssistantMessage, message: AssistantMessage) -> AssistantMessage:
+def _with_extras_of(given: AssistantMessage, message: AssistantMessage) -> AssistantMessage:
     """What only an `AssistantMessage` can bring."""
     return evolve(
         message,
@@ -178,7 +178,7 @@ def _to_message(draft: Draft, reader: TextReader, attempt: Attempt, source: Sour
     calls = calls or _to_calls(leaked, attempt, stop_reason)
     text, reasoning = "".join(reader.text), "".join(reader.reasoning).strip()
     if not calls and not text.strip():
-        raise _emptiness(stop_reason, reasoning)
+        raise _empty_reply_error(stop_reason, reasoning)
     if stop_reason != "length":
         source.begins_in_thought = reader.began_in_thought
     content: list[Content] = [part for part in (ReasoningContent(reasoning), TextContent(text)) if part.text]
@@ -199,7 +199,7 @@ def _to_message(draft: Draft, reader: TextReader, attempt: Attempt, source: Sour
     return AssistantMessage(content, stop_reason=stop_reason, **facts)
 
 
-def _emptiness(stop_reason: str, reasoning: str) -> BadReply:
+def _empty_reply_error(stop_reason: str, reasoning: str) -> BadReply:
     if stop_reason == "length":
         return BadReply("reached its token limit before it gave any answer; raise max_tokens or shorten the prompt")
     if stop_reason == "refusal":

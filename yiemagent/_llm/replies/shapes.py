@@ -6,13 +6,13 @@ from ..failures import BadReply
 from ..formats.request import Json
 
 
-def plain(value: Any) -> Any:
+def dump_sdk_object(value: Any) -> Any:
     """An SDK's object as a dict, and anything else as it is."""
     return value.model_dump() if hasattr(value, "model_dump") else value
 
 
 def as_dict(value: Any, what: str) -> Json:
-    if not isinstance(value := plain(value), dict):
+    if not isinstance(value := dump_sdk_object(value), dict):
         raise BadReply(f"sent {what} that is not an object", value)
     return value
 

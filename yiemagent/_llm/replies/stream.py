@@ -6,7 +6,7 @@ from typing import Any
 from ..failures import BadReply, ReportedFailure
 from ..formats.request import Json
 from .draft import Choice, Draft, DraftCall
-from .shapes import as_dict, as_list, as_text, plain
+from .shapes import as_dict, as_list, as_text, dump_sdk_object
 from .whole import read_block, read_call, read_finish, read_words
 
 _ANTHROPIC_EVENTS = ("message_", "content_block_", "ping")
@@ -16,7 +16,7 @@ _CALL_SIZE = 64  # so that a stream of endless empty calls also meets the size c
 
 def read_chunk(chunk: Any, draft: Draft) -> None:
     draft.streamed = True
-    chunk = plain(chunk)
+    chunk = dump_sdk_object(chunk)
     if isinstance(chunk, str):
         draft.choice().say(chunk)
         return
@@ -112,18 +112,18 @@ def _starts_another(call: DraftCall, part: DraftCall, *, numbered: bool) -> bool
         # Some servers give every fragment the name and a new id.
         if not part.arguments:
             return not call.ids_vary
-        return _opens(part.arguments) and (call.is_whole() or not (call.ids_vary or call.is_empty()))
+        return _starts_arguments(part.arguments) and (call.is_whole() or not (call.ids_vary or call.is_empty()))
     # The same name, and no id that tells them apart: only a second whole object is a second call.
     if not call.is_whole():
         return False
     if not part.arguments:
         return not numbered and not part.id
-    if not _opens(part.arguments) or call.is_placeholder():
+    if not _starts_arguments(part.arguments) or call.is_placeholder():
         return False
     return part.arguments != call.written() or not (numbered or part.id)
 
 
-def _opens(arguments: Any) -> bool:
+def _starts_arguments(arguments: Any) -> bool:
     return not isinstance(arguments, str) or arguments.lstrip().startswith(("{", "null", '"{', "```"))
 
 

@@ -37,7 +37,7 @@ _LONGEST = max(map(len, _PREFIXES))
 _MAX_TRIES = 4096  # each try may scan the rest of the text
 
 
-def _settled(text: str) -> int:
+def _settled_length(text: str) -> int:
     """How much of `text` no later piece can make part of a tag or of a longer fence."""
     for start in _TAG_START.finditer(text, max(len(text) - _LONGEST, 0)):
         if text[start.start() :] in _PREFIXES:
@@ -49,98 +49,106 @@ class TextReader:
     """`feed` it each piece and `finish` it. Both add to `deltas`, which the caller empties.
 
     Some templates put `<think>` into the prompt, so that only a later `</think>` shows the start to be reasoning.
-    `may_retract()` says whether text already let through may still be taken back. With `wary`, none is let through
+    `may_retract()` says whether text already let through may still be taken back. With `hold_back`, none is let through
     before that tag or the end.
     """
 
-    def __init__(self, tools: Mapping[str, ToolSpec], may_retract: Callable[[], bool], *, wary: bool = False) -> None:
+    def __init__(
+        self, tools: Mapping[str, ToolSpec], may_retract: Callable[[], bool], *, hold_back: bool = False
+    ) -> None:
         self.deltas: list[Delta] = []
         self.text: list[str] = []
         self.reasoning: list[str] = []
         self.began_in_thought = False
         self._tools = tools
         self._may_retract = may_retract
-        self._wary = wary
+        self._hold_back = hold_back
         self._quotes = QuoteTracker()
         self._at_start = True
         self._thought_over = False
-        self._closer = ""  # the tag that ends the thought which we are in
+        self._closing_tag = ""  # the tag that ends the thought which we are in
         self._thought_end = ""  # the last two characters of that thought
-        self._pending = ""  # not looked at yet, from `_at` on
-        self._at = 0
-        self._kept: list[str] = []  # looked at, and not let through yet
-        self._held: list[str] = []  # from the first thing that looks like a call
+        self._pending = ""  # not looked at yet, from `_position` on
+        self._position = 0
+        self._unsent: list[str] = []  # looked at, and not let through yet
+        self._from_call: list[str] = []  # from the first thing that looks like a call
 
     def think(self, text: str) -> None:
         if text:
-            self._wary = False
+            self._hold_back = False
             self.reasoning.append(text)
             self.deltas.append(ReasoningContent(text))
 
     def feed(self, piece: str, *, last: bool = False) -> None:
-        if self._held:
-            self._held.append(piece)
+        if self._from_call:
+            self._from_call.append(piece)
             return
-        self._pending, self._at = self._pending[self._at :] + piece, 0
-        while self._at < len(self._pending) and not self._held:
-            step = self._read_thought if self._closer else self._read_start if self._at_start else self._read_text
+        self._pending, self._position = self._pending[self._position :] + piece, 0
+        while self._position < len(self._pending) and not self._from_call:
+            step = self._read_thought if self._closing_tag else self._read_start if self._at_start else self._read_text
             if not step(last):
                 break
 
     def finish(self, native: Callable[[DraftCall], bool] | None = None) -> list[DraftCall]:
         """The calls found in the text. If the server parsed calls itself, `native` knows those that repeat one."""
         self.feed("", last=True)
-        calls = self._read_held(native) if self._held else []
-        self._say("".join(self._kept))
+        calls = self._read_held(native) if self._from_call else []
+        self._say("".join(self._unsent))
         return calls
 
     def _read_start(self, last: bool) -> bool:
-        if space := _SPACE.match(self._pending, self._at):
-            self._at = space.end()
+        if space := _SPACE.match(self._pending, self._position):
+            self._position = space.end()
             if not self._thought_over:
-                self._kept.append(space[0])
+                self._unsent.append(space[0])
                 self._quotes.skip(space[0])
-        if tag := _THINK_TAG.match(self._pending, self._at):
-            self._closer, self._at, self._kept, self._wary = _THINK_TAGS[tag[0]], tag.end(), [], False
+        if tag := _THINK_TAG.match(self._pending, self._position):
+            self._closing_tag, self._position, self._unsent, self._hold_back = _THINK_TAGS[tag[0]], tag.end(), [], False
             return True
-        text = self._pending[self._at :]
+        text = self._pending[self._position :]
         bare = text.startswith("{") and may_be_bare(text, self._tools)
         if not text or (not last and (text in _PREFIXES or bare is None)):
             return False
         self._at_start = False
         if bare:
-            self._pending, self._at, self._held = "", 0, [text]
+            self._pending, self._position, self._from_call = "", 0, [text]
         return True
 
     def _read_thought(self, last: bool) -> bool:
-        text, start = self._pending, self._at
-        found = text.find(self._closer, start)
-        self._at = found if found >= 0 else len(text) if last else max(_settled(text), start)
-        thought = text[start : self._at]
+        text, start = self._pending, self._position
+        found = text.find(self._closing_tag, start)
+        self._position = found if found >= 0 else len(text) if last else max(_settled_length(text), start)
+        thought = text[start : self._position]
         self.think(thought if self.reasoning else thought.lstrip())
         self._thought_end = (self._thought_end + thought)[-2:]
         if found < 0:
             return False
-        self._at += len(self._closer)
+        self._position += len(self._closing_tag)
         if self._thought_end == " `":  # the thought quotes the tag, and goes on
-            self.think(self._closer)
+            self.think(self._closing_tag)
         else:
             self._end_thought()
         self._thought_end = ""
         return True
 
     def _end_thought(self) -> None:
-        self._closer, self._thought_over, self._quotes, self._kept, self._wary = "", True, QuoteTracker(), [], False
+        self._closing_tag, self._thought_over, self._quotes, self._unsent, self._hold_back = (
+            "",
+            True,
+            QuoteTracker(),
+            [],
+            False,
+        )
         self._at_start = not self.text
 
     def _read_text(self, last: bool) -> bool:
-        text, self._at = self._pending[self._at :], 0
-        end = len(text) if last else _settled(text)
+        text, self._position = self._pending[self._position :], 0
+        end = len(text) if last else _settled_length(text)
         at = 0
         while (token := self._quotes.find(text, at, end)) and not self._matters(token[0]):
             self._quotes.skip(token[0])
             at = token.end()
-        self._kept.append(text[: token.start() if token else end])
+        self._unsent.append(text[: token.start() if token else end])
         if token is None:
             self._pending = text[end:]
             if not last and text[:end].strip():
@@ -149,7 +157,7 @@ class TextReader:
             self._pending = text[token.end() :]
             self._take_as_thought()
         else:
-            self._pending, self._held = "", [text[token.start() :]]
+            self._pending, self._from_call = "", [text[token.start() :]]
             if not last:
                 self._let_through()
         return token is not None
@@ -159,10 +167,10 @@ class TextReader:
 
     def _let_through(self) -> None:
         """Space at the end stays back, as a call may follow. So does half of a surrogate pair."""
-        if not self._wary:
-            text = "".join(self._kept)
+        if not self._hold_back:
+            text = "".join(self._unsent)
             end = len(text.rstrip()) - ("\ud800" <= text[-1:] <= "\udbff")
-            self._kept = [text[end:]]
+            self._unsent = [text[end:]]
             self._say(text[:end])
 
     def _say(self, text: str) -> None:
@@ -173,24 +181,24 @@ class TextReader:
     def _take_as_thought(self) -> None:
         self.began_in_thought = True
         if self.text and self._may_retract():
-            self._kept[:0] = self.text
+            self._unsent[:0] = self.text
             self.text = []
             self.deltas[:] = [delta for delta in self.deltas if isinstance(delta, ReasoningContent)]
-        self.think("".join(self._kept).strip())
+        self.think("".join(self._unsent).strip())
         self._end_thought()
 
     def _read_held(self, native: Callable[[DraftCall], bool] | None) -> list[DraftCall]:
-        text, self._held = "".join(self._held), []
+        text, self._from_call = "".join(self._from_call), []
         calls, at = read_bare(text, self._tools) if text.startswith("{") else ([], 0)
         spans = [(0, at, calls)] if calls else []
         for _ in range(_MAX_TRIES):
             if (token := self._quotes.find(text, at, len(text))) is None:
                 break
             if token[0] == "</think>" and not self._thought_over:  # so those calls were only considered
-                self._kept.append(text[: token.start()])
+                self._unsent.append(text[: token.start()])
                 self._take_as_thought()
                 self.feed(text[token.end() :], last=True)
-                return self._read_held(native) if self._held else []
+                return self._read_held(native) if self._from_call else []
             calls, end = read_leaked(text, token.start(), self._tools) if token[0] in OPENERS else ([], 0)
             if calls:
                 spans.append((token.start(), end, calls))
@@ -207,15 +215,15 @@ class TextReader:
         """Calls end a reply or open it. With prose on both sides, or running on from them, they are on show."""
         if not (after := text[end:]).strip():
             return True
-        opens = not (self.text or "".join(self._kept).strip() or text[:start].strip())
+        opens = not (self.text or "".join(self._unsent).strip() or text[:start].strip())
         return opens and after.lstrip(" \t\r").startswith("\n")
 
     def _cut_out(self, text: str, spans: list[tuple[int, int, list[DraftCall]]], *, run: bool) -> list[DraftCall]:
         if not spans:
-            self._kept.append(text)
+            self._unsent.append(text)
             return []
-        first = ("".join(self._kept) + text[: spans[0][0]]).rstrip()
+        first = ("".join(self._unsent) + text[: spans[0][0]]).rstrip()
         starts = [start for start, _, _ in spans[1:]] + [len(text)]
         rest = [part for (_, end, _), start in zip(spans, starts, strict=True) if (part := text[end:start].strip())]
-        self._kept = ["\n".join([first, *rest] if first or self.text else rest)]
+        self._unsent = ["\n".join([first, *rest] if first or self.text else rest)]
         return [call for _, _, calls in spans for call in calls] if run else []

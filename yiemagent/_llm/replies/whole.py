@@ -7,13 +7,13 @@ from ..failures import BadReply, ReportedFailure
 from ..formats.request import Json
 from ..opaque import CALL_FIELDS, REASONING_FIELDS, SEALED_FIELDS
 from .draft import CUT_OFF, USUAL_FINISHES, Choice, Draft, DraftCall
-from .shapes import as_dict, as_list, as_text, plain
+from .shapes import as_dict, as_list, as_text, dump_sdk_object
 
 _MESSAGE_KEYS = ("content", "tool_calls", "function_call", "refusal")
 
 
 def read_reply(reply: Any, draft: Draft) -> None:
-    reply = plain(reply)
+    reply = dump_sdk_object(reply)
     if isinstance(reply, str):
         draft.choice().say(reply)
         return
@@ -27,7 +27,7 @@ def read_reply(reply: Any, draft: Draft) -> None:
             read_choice(as_dict(given, "a choice"), draft.choice(position))
         if not draft.choices:
             raise BadReply("sent an empty reply, with no choices", reply, retryable=True)
-    elif isinstance(plain(reply.get("message")), dict) or any(key in reply for key in _MESSAGE_KEYS):
+    elif isinstance(dump_sdk_object(reply.get("message")), dict) or any(key in reply for key in _MESSAGE_KEYS):
         read_choice(reply, draft.choice())
     else:
         raise BadReply("returned something that is not a chat reply", reply)
