@@ -1,4 +1,4 @@
-"""One model call, as the loop hands it to the wire."""
+"""What the loop hands to `call_model`."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -12,11 +12,13 @@ from ..run import RunContext
 
 @define(kw_only=True)
 class Attempt:
+    """One try at one model call: what to send, and the fields through which the call reports back."""
+
     system_prompt: str
     messages: tuple[Message, ...]
     tools: Mapping[str, ToolSpec]
     run: RunContext
-    # What the user's own `format_msg_for_llm` made of the above. None: the wire formats them, and may cache.
+    # What the user's own `format_msg_for_llm` made of the above. If None, the client formats them itself.
     request: dict[str, Any] | None = None
     # Merged into the request.
     options: Mapping[str, Any] = field(factory=dict)
@@ -24,10 +26,11 @@ class Attempt:
     model: LLMModel | None = None
     # True under `stream_agent`.
     stream: bool = False
+    # Whether to look for tool calls that the server left in the reply's text.
     read_leaked_calls: bool = True
-    # Lasts for the run, so that a client encodes each message once.
+    # Lasts for the run, so that a client converts each message once. The keys are the clients' own.
     memo: dict[object, Any] = field(factory=dict)
     # Set by the loop once text of this turn has reached the caller: from then on nothing may be tried again.
     shown: bool = False
-    # Set by the wire: all that the server reported for this call, also if it failed.
+    # Set by `call_model`: all that the server reported for this call, also if it failed.
     usage: LLMUsage = NO_USAGE

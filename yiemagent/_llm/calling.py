@@ -1,4 +1,9 @@
-"""One attempt at one model call, for any kind of `llm_call`."""
+"""`call_model`, the one way in which the library calls a model.
+
+An `llm_call` is either built in (`OpenAIChat`, `Fallback` and the like) or plain: any function of the user's, which
+takes a request as a dict. A plain one may itself call a built-in client. `PLAIN_CALL` then tells that client which run
+it serves, so that aborts, streaming and prices work through the wrapper.
+"""
 
 import copy
 from collections.abc import Callable, Iterator
@@ -20,6 +25,7 @@ from .opaque import CALL_FIELDS, REASONING_FIELDS, SEALED_FIELDS, sources_of, wi
 from .replies.reading import Reading, Source, read
 
 OPAQUE_FIELDS = frozenset((*REASONING_FIELDS, *SEALED_FIELDS, *CALL_FIELDS))
+# In `Source.refuses`: the user's function failed on text that UTF-8 cannot hold.
 _SURROGATES = "lone surrogates"
 
 
@@ -52,23 +58,25 @@ class PlainCall:
 
     attempt: Attempt
     request: Json
-    # What each wrapped client returned, and who that was.
+    # Each wrapped client adds the reply that it returned, its source and its model.
     answers: list[tuple[Any, Source, LLMModel]] = field(factory=list)
 
 
+# Set while the user's function, or the generator that it returned, is running.
 PLAIN_CALL: ContextVar[PlainCall | None] = ContextVar("yiemagent_plain_call", default=None)
 
 
 def models_of(llm_call: object) -> tuple[LLMModel | None, ...]:
-    """The model of each that may answer; None for a plain callable, whose model only the agent can know."""
+    """The models that may answer. A plain function gives None, as only the agent can know its model."""
     built_in = built_in_for(llm_call)
     return built_in.models_of(llm_call) if built_in else (None,)
 
 
 def call_model(llm_call: Callable[..., Any], attempt: Attempt, place: str = "") -> Reading:
-    """Yield the reply's deltas and return it as a fresh message. Sets `attempt.usage`, and `attempt.model` if it knows.
+    """Make one attempt: yield the reply's deltas, and return the reply as a fresh message.
 
-    Raises `LLMError`, or the signal's reason. `place` tells apart the plain callables of one `Fallback`.
+    It sets `attempt.usage`, and `attempt.model` if it knows who answered. It raises `LLMError`, or the reason of an
+    abort. `place` is a member's position in a `Fallback`, such as "/1", which tells its plain functions apart.
     """
     attempt.usage = NO_USAGE
     raise_if_aborted(attempt.run.signal)
@@ -85,6 +93,8 @@ def as_llm_error(error: Exception, attempt: Attempt, source: Source) -> LLMError
 
 
 def _call_plain(llm_call: Callable[..., Any], attempt: Attempt, place: str) -> Reading:
+    """Call a user's function and read what it returns."""
+    # What we learn about the function, such as the fields that it refuses, lasts for the run.
     key = (_call_plain, id(llm_call), place)
     if key not in attempt.memo:
         origin = f"callable{place} {attempt.model.id if attempt.model else ''}".strip()
@@ -94,6 +104,7 @@ def _call_plain(llm_call: Callable[..., Any], attempt: Attempt, place: str) -> R
     reply = None
 
     def source() -> Source:
+        """Who answered: the wrapped client whose reply was passed on, or else the last one, or else the function."""
         if not call.answers:
             return own  # type: ignore[no-any-return]
         _, client, model = next((answer for answer in call.answers if answer[0] is reply), call.answers[-1])
@@ -106,11 +117,11 @@ def _call_plain(llm_call: Callable[..., Any], attempt: Attempt, place: str) -> R
         return (yield from read(_StreamInCall(call, reply) if isinstance(reply, Iterator) else reply, attempt, source))
     except Exception as error:
         failure = as_llm_error(error, attempt, source())
-    raise failure
+    raise failure  # outside the handler, so that the server's unredacted words are not its context
 
 
 def _call_function(function: Callable[..., Any], call: PlainCall, source: Source) -> Any:
-    """Call it, and once more if what we put into the request is what it could not take."""
+    """Call the function. If it fails on lone surrogates or an opaque field of ours, call it once more without them."""
     attempt = call.attempt
     token = PLAIN_CALL.set(call)
     try:
@@ -132,12 +143,13 @@ def _call_function(function: Callable[..., Any], call: PlainCall, source: Source
 
 
 def _plain_request(attempt: Attempt, source: Source) -> tuple[Json, set[str]]:
-    """The request, and the names of the opaque fields in it."""
+    """The request for a user's function, and the names of the opaque fields that we put into it."""
     given = attempt.request
     if given is None:
         given = format_request(attempt.system_prompt, attempt.messages, attempt.tools)
     request = {**given, **copy.deepcopy(dict(attempt.options))} if attempt.options else copy.copy(given)
     sent: set[str] = set()
+    # A server that refused one opaque field gets none.
     wanted = not source.refuses & OPAQUE_FIELDS
     if wanted and isinstance(entries := request.get("messages"), list):
         request["messages"] = entries = list(entries)
@@ -151,7 +163,7 @@ def _plain_request(attempt: Attempt, source: Source) -> tuple[Json, set[str]]:
 
 
 class _StreamInCall(Iterator[Any]):
-    """A user's stream. A generator's body runs only as it is read, and may call a built-in client then."""
+    """A user's stream, read with `PLAIN_CALL` set: a generator runs only as it is read, and may call a client then."""
 
     def __init__(self, call: PlainCall, chunks: Iterator[Any]) -> None:
         self._call = call

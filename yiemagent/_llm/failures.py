@@ -1,4 +1,9 @@
-"""A server's failure, sorted into one to retry, an overflow, or one that is final."""
+"""Turns whatever went wrong in a model call into an `LLMError` that tells the loop what to do.
+
+A `ContextOverflowError` has the loop shorten the history, a retryable error has it wait and try again, and any other
+ends the run. Servers disagree about status codes, so their wording is searched too. The file
+tests/models/cases/errors.json has examples, named for their servers.
+"""
 
 import re
 import reprlib
@@ -12,8 +17,10 @@ from .._base.jsonable import from_json, to_json
 from .._base.redaction import readable, redact
 from ..errors import Complaint, ContextOverflowError, LLMError, complaint_of, describe, with_complaint
 
-SHORT_IDS = "short ids"  # among what a server refuses: any call id but nine letters and digits
+# In `Source.refuses`: the server takes only call ids of nine letters and digits, as Mistral does.
+SHORT_IDS = "short ids"
 
+# Only this much of an error's body is searched, which bounds the work of the patterns.
 _SEARCHED_CHARS = 20_000
 
 
@@ -21,6 +28,7 @@ def _any_of(*patterns: str) -> re.Pattern[str]:
     return re.compile("|".join(patterns), re.IGNORECASE)
 
 
+# The ways in which servers say that the prompt does not fit the model's window.
 _OVERFLOW = _any_of(
     r"context[_ ](length|window|size|limit)[_ ](has been |was |is )?(exceed|overflow)",
     r"exceed\w*[_ ].{0,60}context[_ ](length|window|size|limit)",
@@ -41,21 +49,26 @@ _OVERFLOW = _any_of(
 )
 # The limit on the answer is what is too high. A shorter history would not help.
 _OUTPUT_LIMIT = _any_of(r"max_(completion_)?tokens.{0,60}(output|completion) tokens")
+# A limit on tokens per minute can be worded much like an overflow.
 _RATE_LIMIT = _any_of(r"rate[_ -]?limit", r"per[_ ]?min", r"too many requests")
+# OpenAI and others send these as a 429, but waiting does not help.
 _OUT_OF_MONEY = _any_of(
     r"insufficient_quota|billing_hard_limit|billing_not_active|exceeded_current_quota",
     r"insufficient[_ ](balance|credits?|funds)|credit[_ ]balance[_ ](is too low|exhausted)|no credits remaining",
 )
 _DAILY_QUOTA = re.compile(r'"quotaId": "[^"]*PerDay')  # Gemini
+# Local servers, such as llama.cpp and Ollama, answer 500 to requests that can never succeed.
 _BAD_REQUEST_AS_5XX = _any_of(
     r"jinja|chat[_ ]template|template ?error|roles must alternate|requires more system memory",
     r"failed to parse (tool call arguments|messages|tools)",
     r"(is not|not) supported|does not support|requires --",
 )
+# For an error inside a stream, which has no status to go by.
 _TRANSIENT = _any_of(
     r"overloaded|unavailable|timed? ?out|try again|temporar|rate[_ -]?limit|too many requests",
     r"server[_ ]error|api_error|internal[_ ]error|resource_exhausted",
 )
+# Where an overflow's message gives the size of the window. The first pattern that matches counts.
 _WINDOW = (
     r'"n_ctx": (\d+)',
     r"> (\d{3,})",
@@ -63,16 +76,19 @@ _WINDOW = (
     r"(?: is| of| only|:)* \(?(\d{3,})",
     r"(\d{3,}) maximum",
 )
+# Likewise for the size of the prompt.
 _TOKENS = (
     r'"n_prompt_tokens": (\d+)',
     r"(\d+) in (?:the|your) (?:messages|prompt)",
     r"(\d+) (?:input tokens|tokens >|\+ \d+ >)",
     r"(?:resulted in|requested(?: about)?|hold|prompt of|input length|first|contains|token count|request) \(?(\d{3,})",
 )
+# The ways in which servers say that they do not know a field of the request.
 _UNSUPPORTED = _any_of(
     r"unsupported|not (supported|permitted|allowed)|extra_forbidden|additional propert",
     r"unknown (field|name|parameter|key|propert)|unrecogni[sz]ed|unexpected",
 )
+# The names of exception classes in the official SDKs, httpx and requests.
 _NETWORK_ERRORS = ("APIConnectionError", "TransportError", "ChunkedEncodingError", "ConnectionError", "Timeout")
 _ADVICE = {
     401: "Check the API key.",
@@ -84,7 +100,10 @@ _ADVICE = {
 
 
 class BadReply(Exception):
-    """What a reader raises. Whoever knows the server's name and keys turns it into an `LLMError`."""
+    """A reply that cannot be used. Whoever knows the server's name and keys turns it into an `LLMError`.
+
+    `problem` continues a sentence that begins with the server's name. `shown` is the part at fault, if any.
+    """
 
     def __init__(self, problem: str, shown: Any = ..., *, retryable: bool = False) -> None:
         super().__init__(problem)
@@ -93,7 +112,7 @@ class BadReply(Exception):
 
 
 class ReportedFailure(Exception):
-    """A reply or a chunk holds the server's report of a failure."""
+    """The server's own report of a failure, found inside a reply or a chunk that came with a good status."""
 
     def __init__(self, body: Any) -> None:
         self.body = body
@@ -149,13 +168,13 @@ def failure(
         return with_complaint(ContextOverflowError(message, status=status), sizes)
     if advice := advice or _advice(status, headers, verdict):
         message += f" ({readable(advice, secrets)})"
-    error = LLMError(
-        message, status=status, retryable=_is_transient(status, verdict), retry_after=_retry_after(headers, verdict)
-    )
+    wait = _retry_after(headers, verdict)
+    error = LLMError(message, status=status, retryable=_is_transient(status, verdict), retry_after=wait)
     return with_complaint(error, Complaint(redact(said, secrets)))
 
 
 def _advice(status: int | None, headers: Mapping[str, str], said: str) -> str | None:
+    """What the user can do about this status, if we know."""
     if status and 300 <= status < 400:
         target = re.split(r"[?#]", headers.get("location") or "another address")[0]
         return f"It redirects to {target}; use that in the base URL."
@@ -188,10 +207,12 @@ def _is_transient(status: int | None, said: str) -> bool:
         return bool(_TRANSIENT.search(said))
     if status == 500:
         return not _BAD_REQUEST_AS_5XX.search(said)
+    # 498 is Groq's "no capacity". 501 and 505 say that the server cannot do this at all.
     return status in (408, 409, 425, 429, 498) or (status > 500 and status not in (501, 505))
 
 
 def _retry_after(headers: Mapping[str, str], said: str) -> float | None:
+    """The seconds that the server asks us to wait, if it says."""
     for name, unit in (("retry-after-ms", 0.001), ("retry-after", 1.0)):
         value = str(headers.get(name) or "").strip()
         if re.fullmatch(r"\d{1,12}(\.\d+)?", value):
@@ -199,11 +220,13 @@ def _retry_after(headers: Mapping[str, str], said: str) -> float | None:
         with suppress(ValueError, OverflowError):
             if date := parsedate_tz(value):
                 return max(mktime_tz(date) - time.time(), 0.0)
+    # With no header, the wait may be in the body: Gemini has `retryDelay`, and OpenAI and Groq a sentence.
     hint = re.search(r'(?i)(?:"retryDelay": "|(?:retry|try again) in )(\d{1,6}(?:\.\d+)?) ?(ms|s)', said)
     return float(hint[1]) / (1000 if hint[2] == "ms" else 1) if hint else None
 
 
 def _find_number(patterns: Iterable[str], said: str) -> int | None:
+    # Drop the separators of thousands.
     said = re.sub(r"(?<=\d),(?=\d{3}\b)", "", said)
     found = next((match for pattern in patterns if (match := re.search(pattern, said, re.IGNORECASE))), None)
     return (int(found[1]) or None) if found and len(found[1]) < 10 else None
@@ -215,6 +238,7 @@ def _parse_body(body: Any) -> Any:
     if isinstance(body, str):
         with suppress(ValueError):
             body = from_json(body)
+    # Gemini wraps its error in a list.
     return body[0] if isinstance(body, list) and body else body
 
 
@@ -228,6 +252,7 @@ def _as_text(value: Any) -> str:
 
 
 def _without_input(value: Any, depth: int = 8) -> Any:
+    """An error's body without the fields that quote the prompt or the model's output."""
     if depth and isinstance(value, list):
         return [_without_input(item, depth - 1) for item in value]
     if depth and isinstance(value, dict):
@@ -237,6 +262,7 @@ def _without_input(value: Any, depth: int = 8) -> Any:
 
 
 def _status_in(body: Any) -> int | None:
+    """The HTTP status that an error's body names, for an error that came without one."""
     parts = [part for part in (body.get("error"), body) if isinstance(part, dict)] if isinstance(body, dict) else []
     for code in [part.get(name) for part in parts for name in ("code", "status", "status_code")]:
         if isinstance(code, str) and re.fullmatch(r"[45]\d\d", code):
@@ -248,6 +274,7 @@ def _status_in(body: Any) -> int | None:
 
 def _message_in(body: Any, depth: int = 6) -> str:
     """The server's own sentences, wherever it put them."""
+    # A gateway's page of HTML.
     if isinstance(body, str) and body.lstrip().startswith("<"):
         return re.sub(r"(?is)<(style|script)\b.*?</\1>|<[^<>]*>", " ", body[:_SEARCHED_CHARS])
     if not isinstance(body, dict) or not depth:

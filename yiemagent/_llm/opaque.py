@@ -1,4 +1,12 @@
-"""Opaque fields."""
+"""Opaque fields: the parts of a reply, such as signed reasoning, that its server wants back in later requests.
+
+A message's `opaque` is stored with conversations, so its form is fixed. It maps the name under which a field arrived to
+the field's value: `reasoning_content` or `reasoning_details` on a message, `extra_content` on a call. The one special
+name is `content`, a list of thinking blocks that go back ahead of the text.
+
+Other servers refuse these fields, so they go only to the message's `origin`. That is `URL MODEL` for a built-in client,
+and `callable MODEL` for any other `llm_call`.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,9 +14,11 @@ from typing import Any
 from ..messages import AssistantMessage, Message, ToolResultMessage, calls_of
 from .formats.request import Json, blocks_of, format_call, text_in
 
-# Readable reasoning, under the names that servers give it. A server that sends two repeats itself.
+# Readable reasoning, as DeepSeek, OpenRouter, Copilot and Ollama name it. If two come, they say the same.
 REASONING_FIELDS = ("reasoning_content", "reasoning", "reasoning_text", "thinking")
+# Signed or encrypted reasoning, as OpenRouter, Copilot, LiteLLM and Gemini name it.
 SEALED_FIELDS = ("reasoning_details", "reasoning_opaque", "thinking_blocks", "extra_content")
+# Where Gemini's signature stands on a tool call, directly or through a gateway.
 CALL_FIELDS = ("extra_content", "thought_signature", "provider_specific_fields")
 
 
@@ -40,6 +50,7 @@ def sources_of(entries: Sequence[Any], history: Sequence[Message]) -> list[Messa
 
 
 def _take_source(known: dict[object, list[Message]], entry: Any) -> Message | None:
+    """Remove from `known`, and return, the latest message that `entry` can stand for."""
     try:
         calls = entry.get("tool_calls") or ()
         mark = entry.get("tool_call_id") or tuple(call["id"] for call in calls) or text_in(entry.get("content"))

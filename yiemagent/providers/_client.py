@@ -21,7 +21,11 @@ from ..run import RunContext
 
 
 class ChatClient(ABC):
-    """A subclass supplies `_send`. `address` names the server in errors and origins, so it holds no credentials."""
+    """The base of the built-in clients: it builds a request, has a subclass `_send` it, and reads the reply.
+
+    The loop enters at `_call_model`, and user code at `__call__`. `address` names the server in errors and in the
+    origins of messages, so it holds no credentials. `secrets` are kept out of errors.
+    """
 
     _api: ClassVar[str] = "openai"
     _encoder: ClassVar[type[Encoder]] = OpenAIEncoder
@@ -55,7 +59,7 @@ class ChatClient(ABC):
     def _send(self, body: bytes, run: RunContext, stream: bool) -> Any:
         """Send a request's JSON, and return the reply parsed, or an iterator of chunks.
 
-        Raises `LLMError`, as `wire.failures.failure` makes them, or the reason of `run.signal`.
+        Raises `LLMError`, as `_llm.failures.failure` makes them, or the reason of `run.signal`.
         """
 
     def __call__(self, request: Json, *, run: RunContext | None = None) -> Any:
@@ -68,7 +72,8 @@ class ChatClient(ABC):
         attempt = Attempt(system_prompt="", messages=(), tools={}, run=run or RunContext(), request=dict(request))
         if outer := PLAIN_CALL.get():
             attempt.messages, attempt.run = outer.attempt.messages, run or outer.attempt.run
-            # A wrapper's questions of its own, such as a check of the prompt, want a whole reply.
+            # Stream only a request that holds the turn's last message. Any other is a question of the wrapper's own,
+            # such as a check of the prompt, and wants a whole reply.
             last = list(outer.request.get("messages") or ())[-1:]
             attempt.stream = outer.attempt.stream and any(entry in request["messages"] for entry in last)
         source = self._source_for(attempt)
@@ -85,6 +90,7 @@ class ChatClient(ABC):
         raise failure
 
     def _call_model(self, attempt: Attempt, place: str) -> Reading:
+        """Do the work of `call_model` for this client."""
         source = self._source_for(attempt)
         try:
             return (yield from read(self._request(attempt, source), attempt, lambda: source))
@@ -93,7 +99,10 @@ class ChatClient(ABC):
         raise failure  # outside the handler, so that the server's unredacted words are not its context
 
     def _source_for(self, attempt: Attempt) -> Source:
-        """Set `attempt.model`. A run's options may name another model, to which nothing known of ours applies."""
+        """Who will answer this attempt. It also sets `attempt.model`, whose prices apply.
+
+        A run's options may name another model than the client's, to which nothing that we know of ours applies.
+        """
         name = attempt.options.get("model") or (attempt.request or {}).get("model") or self.model.id
         own = self.model if name == self.model.id else LLMModel(str(name))
         # The agent's `model=` fills in for a client that was given a bare name.
@@ -102,7 +111,7 @@ class ChatClient(ABC):
         return self._source if own is self.model else evolve(self._source, origin=f"{self._address} {name}")
 
     def _request(self, attempt: Attempt, source: Source) -> Any:
-        """Send it, and once more without any optional field that the server calls unsupported."""
+        """Send the request. If the server calls an optional field unsupported, send it once more without that field."""
         body, stream, sent = self._encode(attempt, source.origin, source.refuses)
         try:
             return self._send(body, attempt.run, stream)
@@ -110,16 +119,15 @@ class ChatClient(ABC):
             if (refused := refused_fields(error, sent)) <= source.refuses:
                 raise
         reply = self._send(self._encode(attempt, source.origin, source.refuses | refused)[0], attempt.run, stream)
+        # Remembered only now that leaving them out has helped.
         source.refuses |= refused
         return reply
 
     def _encode(self, attempt: Attempt, origin: str, refuses: frozenset[str]) -> tuple[bytes, bool, set[str]]:
-        options = {
-            "model": self.model.id,
-            **self._options,
-            **_merge_extra_body(attempt.request or {}),
-            **_merge_extra_body(attempt.options),
-        }
+        """The request's bytes, whether it asks for a stream, and the names of the optional fields in it."""
+        # Later options win, and None removes one.
+        options = {"model": self.model.id, **self._options, **_merge_extra_body(attempt.request or {})}
+        options |= _merge_extra_body(attempt.options)
         options = {name: value for name, value in options.items() if value is not None}
         stream = bool(options.get("stream", attempt.stream if self._stream is None else self._stream))
         options["stream"] = stream
@@ -127,13 +135,15 @@ class ChatClient(ABC):
         fresh = partial(self._encoder, self.model, origin, refuses)
         try:
             if "messages" in options or attempt.request is not None:
+                # User code made these messages, and may make them differently each time, so nothing is kept.
                 encoder = fresh()
                 system = encoder.add_entries(list(options.pop("messages")), attempt.messages)
             else:
-                # Out of the memo while it changes, so that a failure cannot leave half a message in it.
+                # The run's encoder leaves the memo while it changes, so that a failure cannot leave half a message.
                 encoder, system = attempt.memo.pop(key, None) or fresh(), attempt.system_prompt
                 if not encoder.extend(attempt.messages):
-                    (encoder := fresh()).extend(attempt.messages)
+                    encoder = fresh()  # the history was pruned or summarised
+                    encoder.extend(attempt.messages)
                 attempt.memo[key] = encoder
             if "tools" in options or attempt.request is not None:
                 tools = [encoder.convert_tool(tool) for tool in options.pop("tools", [])]
@@ -149,7 +159,7 @@ BUILT_INS.append(BuiltIn(ChatClient, ChatClient.__call__, ChatClient._call_model
 
 
 def _merge_extra_body(options: Mapping[str, Any]) -> Json:
-    """The official SDKs take fields that they do not know as `extra_body`, and people bring the habit."""
+    """`options` with `extra_body` merged in. The official SDKs take unknown fields so, and people bring the habit."""
     flat = dict(options)
     flat.update(flat.pop("extra_body", None) or {})
     return flat

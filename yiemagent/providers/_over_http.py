@@ -20,6 +20,7 @@ from ._reply_body import is_event_stream, parse_stream, parse_whole
 
 _MAX_ERROR_BYTES = 2**16
 _MAX_STREAM_BYTES = 4 * MAX_REPLY_BYTES  # each token of a stream comes in an envelope of some 250 bytes
+# Keywords that people bring from other libraries. They would otherwise go to the server as options.
 _NOT_OPTIONS = {
     "max_retries": "pass retry=Retry(...) to the agent",
     "default_headers": "use headers=",
@@ -34,6 +35,8 @@ _NOT_OPTIONS = {
 
 
 class HttpChatClient(ChatClient):
+    """A client that posts each request to one URL. A subclass supplies its API's path, headers and encoder."""
+
     _env_prefix: ClassVar[str]  # of its environment variables
     _default_url: ClassVar[str]
 
@@ -60,7 +63,9 @@ class HttpChatClient(ChatClient):
             own.pop("authorization", None)
         self._headers = {"content-type": "application/json", **own, **given}
         self._has_key = bool(key or given or "authorization" in own)
+        # The provider's own host always needs a key. Any other server may do without.
         self._needs_key = urlsplit(self._endpoint.name).hostname == urlsplit(self._default_url).hostname
+        # Any header that the user gave may be a credential. Its last word leaves out a scheme such as "Bearer".
         private = [value.rpartition(" ")[2] for value in (own.get("authorization", ""), *given.values())]
         secrets = (key, *private, *self._endpoint.secrets)
         super().__init__(model, self._endpoint.name, stream=stream, options=options, secrets=secrets)
@@ -70,7 +75,8 @@ class HttpChatClient(ChatClient):
         """The URL to post to, from a base URL that has no query and no trailing slash."""
 
     @abstractmethod
-    def _headers_for(self, key: str) -> dict[str, str]: ...
+    def _headers_for(self, key: str) -> dict[str, str]:
+        """The headers that the API requires, with `key` unless it is empty."""
 
     def _headers_from_env(self) -> dict[str, str]:
         """Credentials that the environment gives in place of a key."""
@@ -85,6 +91,7 @@ class HttpChatClient(ChatClient):
         return Endpoint(self._path(base.rstrip("/")) + mark + query, what)
 
     def _find_key(self, given: str | None) -> str:
+        """The key from the argument or the environment, without the invisible characters that copying adds."""
         variable = f"{self._env_prefix}_API_KEY"
         if not isinstance(given, str | None):
             raise TypeError(f"api_key must be a string, not {type(given).__name__}")
@@ -121,12 +128,13 @@ class HttpChatClient(ChatClient):
                 return parse_whole(reply.read())
         except (HttpError, BadReply, ReportedFailure) as error:
             problem = self._to_error(error)
-        raise problem
+        raise problem  # outside the handler, so that the server's unredacted words are not its context
 
     def _key_advice(self) -> str:
         return f"Set {self._env_prefix}_API_KEY, or pass api_key=."
 
     def _error_for_status(self, reply: Reply) -> LLMError:
+        """The error for a reply whose status is 300 or more, made from the start of its body."""
         reply.max_bytes = None
         body = b""
         with suppress(HttpError):  # if the body breaks off, the status says enough
@@ -146,7 +154,11 @@ class HttpChatClient(ChatClient):
         return LLMError(f"{error}{advice}", retryable=error.transient)
 
     def _read_stream(self, reply: Reply) -> Generator[Any, None, None]:
-        """First None, then the chunks; or, from a server that did not stream, a list that holds its whole reply."""
+        """Read the reply to a request for a stream. The first item, which `_send` takes, says what came.
+
+        It is None if the server streams, and the chunks follow. From a server that answered in one piece after all, it
+        is a list that holds that whole reply.
+        """
         try:
             with reply:
                 pieces, start = reply.chunks(), b""
@@ -156,11 +168,11 @@ class HttpChatClient(ChatClient):
                     reply.max_bytes = _MAX_STREAM_BYTES
                     yield None
                     yield from parse_stream(chain([start], pieces))
-                    reply.drain()
+                    reply.drain()  # so that the connection can be used again
                     return
                 whole = parse_whole(b"".join(chain([start], pieces)))
             yield [whole]
             return
         except (HttpError, BadReply, ReportedFailure) as error:
             problem = self._to_error(error)
-        raise problem
+        raise problem  # outside the handler, so that the server's unredacted words are not its context

@@ -10,11 +10,12 @@ from .._http.sse import EventTooLargeError, ServerEvent, SSEParser
 from .._llm.failures import BadReply, ReportedFailure
 from .._llm.replies.stream import ends_reply
 
+# What gateways send as an event's data to keep a quiet connection open.
 _KEEP_ALIVE = re.compile(r"(?i)ping|keep-?alive|null|: .*")
 
 
 def is_event_stream(start: bytes, content_type: str = "") -> bool:
-    """The first bytes tell the format more surely than the content type does."""
+    """Whether a body that begins with `start` is an event stream. That tells more surely than the content type."""
     start = start[:64].removeprefix(b"\xef\xbb\xbf").lstrip()
     if "event-stream" in content_type:
         return not start.startswith((b"{", b"[", b"<"))
@@ -22,6 +23,7 @@ def is_event_stream(start: bytes, content_type: str = "") -> bool:
 
 
 def parse_whole(body: bytes) -> Any:
+    """The JSON value in `body`, or an iterator of chunks if it turns out to be an event stream."""
     text = body.decode(errors="replace").removeprefix("\ufeff")
     try:
         value = from_json(text, strict=False)
@@ -43,15 +45,16 @@ def parse_stream(pieces: Iterable[bytes]) -> Iterator[Any]:
     try:
         for event, whole in _events(pieces):
             for chunk in _chunks_in(event, whole):
-                if chunk == "[DONE]":
+                if chunk == "[DONE]":  # OpenAI's last event
                     return
                 finished = finished or ends_reply(chunk)
                 yield chunk
-                if event.event == "message_stop":
+                if event.event == "message_stop":  # Anthropic's
                     return
     except EventTooLargeError as error:
         raise BadReply(f"sent a reply in which {error}") from None
     except HttpError as error:
+        # A connection that breaks after the model has finished costs no word of the reply.
         if not finished or not error.transient:
             raise
     if not finished:
@@ -59,6 +62,7 @@ def parse_stream(pieces: Iterable[bytes]) -> Iterator[Any]:
 
 
 def _events(pieces: Iterable[bytes]) -> Iterator[tuple[ServerEvent, bool]]:
+    """Each event, and whether it is whole: the last may have been cut short by the end of the body."""
     parser = SSEParser()
     for piece in pieces:
         for event in parser.feed(piece):
@@ -68,6 +72,7 @@ def _events(pieces: Iterable[bytes]) -> Iterator[tuple[ServerEvent, bool]]:
 
 
 def _chunks_in(event: ServerEvent, whole: bool) -> Iterator[Any]:
+    """The chunks in one event's data, of which there is nearly always one."""
     if event.event == "error":
         raise ReportedFailure(event.data)
     try:

@@ -48,10 +48,12 @@ class Fallback:
         return tuple(model for member in self._members for model in models_of(member))
 
     def _call_model(self, attempt: Attempt, place: str) -> Reading:
+        """Do the work of `call_model` with each member in order. The usage of those that failed counts too."""
         errors = []
         model, request, spent = attempt.model, attempt.request, NO_USAGE
         for position, member in enumerate(self._members):
             attempt.model = model if position == 0 or self._shares_prices(model, member) else None
+            # A user's function may change the request, and the next member must not see that.
             attempt.request = request if request is None or built_in_for(member) else copy.deepcopy(request)
             try:
                 return (yield from call_model(member, attempt, f"{place}/{position}" if position else place))

@@ -12,7 +12,11 @@ _TOOL_CHOICES = {"auto": "auto", "none": "none", "required": "any", "any": "any"
 
 
 class AnthropicEncoder(Encoder):
-    """Neighbours of one role become one message, which puts a batch's results together and ahead of any prompt."""
+    """The encoder for the Messages API.
+
+    Neighbours of one role become one message, which puts a batch's results together and ahead of any prompt. The API
+    refuses blank text and empty content, so the first is dropped and the second gets a placeholder.
+    """
 
     @staticmethod
     def convert_tool(tool: Json) -> Json:
@@ -25,6 +29,7 @@ class AnthropicEncoder(Encoder):
         return {"name": function["name"], **described, "input_schema": schema, **cached}
 
     def _system_from(self, blocks: list[Json]) -> Any:
+        # A mark for the prompt cache can stand only on a block.
         return blocks if any("cache_control" in block for block in blocks) else super()._system_from(blocks)
 
     def _add(self, entry: Json, *, own: bool, failed: bool) -> None:
@@ -38,7 +43,7 @@ class AnthropicEncoder(Encoder):
             blocks = self._blocks(entry, "(empty message)")
         if not blocks:
             return
-        if not self._messages and role == "assistant":  # a conversation that opens with a greeting
+        if not self._messages and role == "assistant":  # the API wants a user to speak first
             self._add({"role": "user", "content": "(start of the conversation)"}, own=False, failed=False)
         if not self._messages or self._messages[-1]["role"] != role:
             self._messages.append({"role": role, "content": []})
@@ -95,6 +100,7 @@ def _is_blank(block: Json) -> bool:
 
 
 def _image(block: Json) -> Json:
+    """An image block in Anthropic's form, and any other block as it is."""
     if block.get("type") != "image_url":
         return block
     url = block["image_url"] if isinstance(block["image_url"], str) else block["image_url"]["url"]

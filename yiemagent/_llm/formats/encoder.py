@@ -1,4 +1,4 @@
-"""Requests as bytes that the common servers accept. An encoder takes messages one by one, and encodes each once."""
+"""What the request formats share: converting a growing history once, and mending what servers would refuse."""
 
 import hashlib
 from abc import ABC, abstractmethod
@@ -24,22 +24,27 @@ def to_bytes(value: Any) -> bytes:
 
 
 class Encoder(ABC):
-    """The messages of a request to one model, which grow as a run goes on."""
+    """Builds the requests of one run to one model. A subclass supplies the format of its API.
+
+    It converts each message once, into plain dicts that it keeps, so a later turn converts only what is new. If the
+    history changes in any other way, the client starts a new encoder. Only the run's thread uses it.
+
+    `origin` names the server and model, and `refuses` holds the optional fields that the server has refused.
+    """
 
     def __init__(self, model: LLMModel, origin: str, refuses: frozenset[str]) -> None:
         self.model = model
         self.origin = origin
         self.refuses = refuses
-        self.history: tuple[Message, ...] = ()
-        self.sent: set[str] = set()  # the names of optional fields in what was encoded
+        self.history: tuple[Message, ...] = ()  # the messages converted so far
+        self.sent: set[str] = set()  # the optional fields in the request, which the server may yet refuse
         self._messages: list[Json] = []
-        self._wire_ids: dict[
-            str, list[str]
-        ] = {}  # from a call's id in the history to its ids on the wire, until answered
+        # From a call's id in the history to its ids on the wire, until the call has its result.
+        self._wire_ids: dict[str, list[str]] = {}
         self._used_ids: set[str] = set()
 
     def extend(self, messages: tuple[Message, ...]) -> bool:
-        """Encode what `messages` adds. False if they do not begin with those that were encoded before."""
+        """Convert what `messages` adds. False if they do not begin with those that were converted before."""
         known = len(self.history)
         if messages[:known] != self.history:
             return False
@@ -50,7 +55,7 @@ class Encoder(ABC):
         return True
 
     def add_entries(self, entries: list[Json], history: tuple[Message, ...]) -> Any:
-        """Encode the messages of a request that user code made, and return its system prompt."""
+        """Convert the entries of a request that user code made, and return its system prompt."""
         system = []
         for entry, message in zip(entries, sources_of(entries, history), strict=True):
             if entry["role"] in ("system", "developer"):
@@ -63,6 +68,7 @@ class Encoder(ABC):
         return "\n\n".join(block["text"] for block in blocks)
 
     def _add_from(self, entry: Json, message: Message | None) -> None:
+        """Add an entry, with what only `message`, from which it was made, can tell."""
         own = isinstance(message, AssistantMessage) and message.origin == self.origin
         if own and isinstance(message, AssistantMessage):
             entry = with_opaque(entry, message)
@@ -77,7 +83,10 @@ class Encoder(ABC):
         return cls.convert_tool(format_tool(tool))
 
     def _call_id(self, given: str, *, acceptable: bool) -> str:
-        """The id for a call on the wire. A replacement is the same in each request, to keep prompt caches warm."""
+        """The id for a call on the wire: `given` if the server would accept it, or else a replacement.
+
+        A replacement is the same in each request, to keep the server's prompt cache warm.
+        """
         wire_id = given
         while not acceptable:
             wire_id = hashlib.sha256(to_bytes([wire_id, len(self._used_ids)])).hexdigest()[:9]
@@ -87,9 +96,11 @@ class Encoder(ABC):
         return wire_id
 
     def _result_id(self, given: str) -> str:
+        """The id on the wire of the call that a result answers."""
         return waiting.pop(0) if (waiting := self._wire_ids.get(given)) else given
 
     def _viewable_blocks(self, content: Any) -> list[Json]:
+        """Content as blocks, with a note in place of each image if the model takes none."""
         blocks = blocks_of(content)
         if "image" in self.model.input:
             return blocks
@@ -97,7 +108,7 @@ class Encoder(ABC):
 
     @staticmethod
     def _arguments(given: Any) -> tuple[str, Json]:
-        """A replayed call's arguments as text and as an object. Servers parse them, and fail on any but an object."""
+        """An earlier call's arguments, as text and as an object. llama.cpp answers 500 unless they are an object."""
         try:
             text = given if isinstance(given, str) else to_compact_json(given)
             if isinstance(value := from_json(text, parse_constant=refuse_nan), dict):
@@ -109,12 +120,12 @@ class Encoder(ABC):
     @staticmethod
     @abstractmethod
     def convert_tool(tool: Json) -> Json:
-        """A formatted tool in this wire's form."""
+        """A tool in this API's form, from OpenAI's. It leaves `tool` unchanged."""
 
     @abstractmethod
     def _add(self, entry: Json, *, own: bool, failed: bool) -> None:
-        """Encode a formatted message. `own`: this model wrote it. `failed`: it is the result of a failed call."""
+        """Convert and keep an entry. `own` says that this model wrote it, and `failed` that it is a tool's error."""
 
     @abstractmethod
     def request(self, system: Any, tools: list[Json], options: Json) -> Json:
-        """The whole request, with `tools` from `tools` or `given_tools`. Messages can still be added after it."""
+        """The whole request. It shares the encoder's dicts, so serialise it before more messages are added."""

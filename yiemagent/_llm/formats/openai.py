@@ -10,7 +10,9 @@ from ..opaque import CALL_FIELDS, REASONING_FIELDS, SEALED_FIELDS
 from .encoder import Encoder
 from .request import Json, arrays_in, blocks_of, text_in
 
+# OpenAI refuses these options in a request without tools.
 _ONLY_WITH_TOOLS = ("tool_choice", "parallel_tool_calls")
+# Mistral's models, whose chat template demands short call ids on any server.
 _MISTRAL = re.compile(r"(?i)(mis|mix|codes|devs|magis|minis|pix)tral")
 _OPAQUE = frozenset((*REASONING_FIELDS, *SEALED_FIELDS))
 # Mistral refuses a user message straight after a tool's, so this goes between them.
@@ -18,6 +20,11 @@ _BRIDGE = {"role": "assistant", "content": "Noted."}
 
 
 class OpenAIEncoder(Encoder):
+    """The encoder for chat completions.
+
+    A tool's message cannot hold images in this API, so they wait and go into a user message after the last result.
+    """
+
     def __init__(self, model: LLMModel, origin: str, refuses: frozenset[str]) -> None:
         super().__init__(model, origin, refuses)
         self._short_ids = SHORT_IDS in refuses or bool(_MISTRAL.search(origin))
@@ -63,10 +70,12 @@ class OpenAIEncoder(Encoder):
         return entry | {"tool_call_id": call_id, "content": text or "(no output)"}
 
     def _assistant(self, entry: Json, own: bool) -> Json | None:
+        """An assistant's entry as servers take it, or None if it has neither text nor calls."""
         content, calls = entry.get("content"), entry.get("tool_calls")
         if not isinstance(content, str | None):
             unwanted = ("image_url", "thinking", "redacted_thinking") if "thinking" in self.refuses else ("image_url",)
             content = _plain_if_text([part for part in blocks_of(content) if part.get("type") not in unwanted]) or None
+            # It holds blocks of thinking, which Mistral wants back and others may refuse.
             if isinstance(content, list):
                 self.sent.add("thinking")
         if not calls and not entry.get("function_call") and not (content and text_in(content).strip()):
@@ -81,6 +90,7 @@ class OpenAIEncoder(Encoder):
 
     def _call(self, call: Json, own: bool) -> Json:
         given = call.get("id") or ""
+        # Ids that this server made itself are trusted until it refuses one.
         if self._short_ids and (not own or SHORT_IDS in self.refuses):
             acceptable = len(given) == 9 and given.isascii() and given.isalnum() and given not in self._used_ids
         else:  # OpenAI takes 40 characters at most
@@ -90,6 +100,7 @@ class OpenAIEncoder(Encoder):
         return self._without_refused(call, CALL_FIELDS) | fixed
 
     def _without_refused(self, fields: Json, optional: Any) -> Json:
+        """`fields` without nulls and refused names. Those that are `optional` are noted in `sent`."""
         kept = {name: value for name, value in fields.items() if value is not None and name not in self.refuses}
         self.sent.update(kept.keys() & optional)
         return kept
@@ -100,6 +111,7 @@ class OpenAIEncoder(Encoder):
         if options.pop("stream", False):
             options["stream"] = True
             if "stream_options" not in self.refuses and "stream_options" not in options:
+                # Without this, OpenAI reports no usage for a stream.
                 options["stream_options"] = {"include_usage": True}
                 self.sent.add("stream_options")
         else:

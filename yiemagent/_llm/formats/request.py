@@ -1,9 +1,6 @@
-"""The request that an `llm_call` gets: OpenAI's format, with content as blocks.
+"""The request that a plain `llm_call` gets: OpenAI's chat format, with content as blocks.
 
-`opaque` is stored with conversations, so its form is fixed. It maps the name under which a field arrived to the
-field's value: `reasoning_content` or `reasoning_details` on a message, `extra_content` on a call. The one special
-name is `content`, a list of thinking blocks that go back ahead of the text. A message's `origin` says who sent them:
-`URL MODEL` for a built-in client, and `callable MODEL` for any other `llm_call`.
+The encoders of the built-in clients start from this form too. An "entry" is one item of its list of messages.
 """
 
 import re
@@ -26,6 +23,7 @@ from ...models import ToolSpec, derived
 Json = dict[str, Any]
 
 _NOT_IN_A_NAME = re.compile(r"[^A-Za-z0-9_-]")
+# The keywords of JSON Schema that hold one schema, a list of schemas, or schemas by name.
 _ONE_SCHEMA = ("items", "additionalProperties", "contains", "propertyNames", "unevaluatedProperties")
 _SCHEMA_LISTS = ("anyOf", "oneOf", "allOf", "prefixItems", "items")
 _SCHEMA_MAPS = ("properties", "patternProperties", "$defs", "definitions", "dependentSchemas")
@@ -45,7 +43,7 @@ def format_request(
 
 
 def format_message(message: Message) -> Json | None:
-    """None for an assistant message with nothing to say, which some servers refuse ever after."""
+    """A message as an entry. None for an assistant message that says nothing, which some servers refuse."""
     if isinstance(message, ToolResultMessage):
         return {"role": "tool", "tool_call_id": message.tool_call_id, "content": _blocks(message.content)}
     if calls := calls_of(message):
@@ -89,7 +87,7 @@ def _tool_json(tool: ToolSpec) -> str:
     # At the top only: further down, empty `properties` make llama.cpp's grammar allow nothing but `{}`.
     schema.setdefault("properties", {})
     for array in arrays_in(schema):
-        array.setdefault("items", {})
+        array.setdefault("items", {})  # OpenAI refuses an array without it
     function = {"name": tool.name, "description": tool.description, "parameters": schema}
     return to_json({"type": "function", "function": function})
 
@@ -121,6 +119,7 @@ def blocks_of(content: Any) -> list[Any]:
 
 
 def text_in(content: Any) -> str:
+    """The text of an entry's content, without its images."""
     if isinstance(content, str):
         return content
     return "\n".join([block["text"] for block in blocks_of(content) if block.get("type") == "text"])

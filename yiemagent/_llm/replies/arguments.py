@@ -9,6 +9,7 @@ from ..._base.jsonable import TooDeepError, from_json, to_json, to_jsonable
 from ...limits import MAX_NESTING
 
 _TOO_DEEP = f"they are nested more than {MAX_NESTING} levels deep"
+# Mistakes that models make in JSON, such as Python's quotes and constants. `_mend` gives each one's replacement.
 _SLIPS = re.compile(
     r'(?s)(?P<string>"(?:[^"\\]|\\.)*+(?:"|\\?\Z))'  # passed over, so that nothing inside one is touched
     r"|'(?P<single>[^'\\]*+)'|\b(?P<python>True|False|None)\b"
@@ -19,6 +20,7 @@ _SLIPS = re.compile(
 
 
 def read_name(name: str, offered: Container[str]) -> str:
+    """The tool that `name` means, without a namespace, a number or a token that the model's template added."""
     if name in offered:
         return name
     bare = re.sub(r"\A(functions|default_api)[.:]|:\d+\Z", "", name.partition("<|")[0].strip())
@@ -45,6 +47,7 @@ def read_arguments(given: Any) -> dict[str, Any]:
 
 
 def _parse(text: str) -> Any:
+    """The value that `text` spells, perhaps inside a Markdown fence. None if it is blank."""
     text = text.strip()
     if text.startswith("```") and text.endswith("```") and len(text) >= 6:
         text = re.sub(r"\A[A-Za-z]*(?=[\s{])", "", text.strip("`")).strip()

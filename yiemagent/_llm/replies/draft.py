@@ -12,20 +12,27 @@ from ..failures import BadReply, ReportedFailure
 from ..formats.request import Json
 from .shapes import dump_sdk_object
 
+# The finish reasons that mean a token limit was reached, and those that mean nothing went wrong.
 CUT_OFF = ("length", "max_tokens", "max_output_tokens", "model_length", "model_context_window_exceeded")
 USUAL_FINISHES = ("stop", "tool_calls", "")
 
+_CACHE_READ_NAMES = ("cached_tokens", "prompt_cache_hit_tokens", "cache_read_tokens", "cacheReadTokens")
+# An escape, a quotation mark or a brace: all that decides where a JSON object ends.
 _STRUCTURE = re.compile(r'\\.?|["{}]', re.DOTALL)
 
 
 def join_surrogates(text: str) -> str:
-    """A stream may part the two halves of a character."""
+    """`text` with surrogate pairs joined, since a stream may send the halves of a character in two chunks."""
     return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass")
 
 
 @define
 class Fragments:
-    """A call's arguments in a stream. Each part is scanned once at most, however often `is_whole` is asked."""
+    """The pieces of one call's arguments in a stream.
+
+    The private fields are the state of a scan for the object's end. It resumes where it stopped, so each part is
+    scanned once however often `is_whole` is asked.
+    """
 
     parts: list[str] = field(factory=list)
     _scanned: int = 0
@@ -37,6 +44,7 @@ class Fragments:
     def is_whole(self) -> bool:
         """Whether they end where an object closes."""
         for part in self.parts[self._scanned :]:
+            # If the last part ended in a backslash, the search starts past the character that it escapes.
             marks, self._escaped = _STRUCTURE.findall(part, self._escaped), False
             for mark in marks:
                 if mark[0] == "\\":
@@ -61,6 +69,8 @@ class Fragments:
 
 @define
 class DraftCall:
+    """A tool call as the server sent it, perhaps incomplete, with its arguments not yet parsed."""
+
     id: str = ""
     name: str = ""
     arguments: Any = None  # text or a parsed value
@@ -72,6 +82,7 @@ class DraftCall:
     ids_vary: bool = False  # the server gives each fragment a new one
 
     def written(self) -> Any:
+        """The arguments so far, as text or as a parsed value."""
         return self.fragments.text() if self.fragments else self.arguments
 
     def add(self, text: str) -> None:
@@ -98,27 +109,32 @@ class Choice:
     unread: list[tuple[bool, str]] = field(factory=list)
     has_text: bool = False
     calls: list[DraftCall] = field(factory=list)
+    # A stream's calls by their index, and also by ("id", their id).
     by_index: dict[object, DraftCall] = field(factory=dict)
     # A stream's pieces of each opaque field, or a whole reply's one piece.
     pieces: dict[str, list[Any]] = field(factory=dict)
     finish: str = ""
     refused: bool = False
-    numbered: bool = False
+    numbered: bool = False  # the server gave it an index above 0, as it does for a true alternative
     by_delta: bool = False  # its answer has begun to come in deltas
 
     def say(self, text: str, *, reasoning: bool = False) -> None:
+        """Add text, or reasoning, for the reader to take."""
         if text:
             self.unread.append((reasoning, text))
             self.has_text = self.has_text or not (reasoning or text.isspace())
 
     def keep(self, name: str, piece: Any) -> None:
+        """Add a piece of the opaque field `name`."""
         self.pieces.setdefault(name, []).append(piece)
 
 
 @define
 class Draft:
+    """All that has been read of one reply so far."""
+
     choices: dict[object, Choice] = field(factory=dict)
-    counts: Json = field(factory=dict)
+    counts: Json = field(factory=dict)  # token counts, under the server's own names
     labels: dict[str, str] = field(factory=dict)  # api, provider, model
     streamed: bool = False
     size: int = 0
@@ -127,6 +143,7 @@ class Draft:
         return self.choices.setdefault(index, Choice())
 
     def grow(self, size: int) -> None:
+        """Count `size` more characters against the limit, so that an endless stream cannot fill the memory."""
         self.size += size
         if self.size > MAX_REPLY_BYTES:
             raise BadReply(f"sent a reply that is too large: the limit is {MAX_REPLY_BYTES:,} bytes")
@@ -134,9 +151,9 @@ class Draft:
     def read_envelope(self, reply: Json) -> None:
         """Take what stands beside the content. Usage comes first, as a failed call is paid for too."""
         self.count(reply.get("usage"))
-        if isinstance(reply.get("x_groq"), dict):
+        if isinstance(reply.get("x_groq"), dict):  # where Groq's streams have these
             self.read_envelope({name: reply["x_groq"].get(name) for name in ("usage", "error")})
-        if "done" in reply:
+        if "done" in reply:  # Ollama's own API
             self.count({"prompt_tokens": reply.get("prompt_eval_count"), "completion_tokens": reply.get("eval_count")})
         for name in ("api", "provider", "model"):
             if (label := reply.get(name)) and isinstance(label, str):
@@ -157,32 +174,25 @@ class Draft:
             self.counts.update({name: value for name, value in usage.items() if value})
 
     def usage(self) -> LLMUsage:
+        """The counts in our terms, in which input includes cached tokens and output includes reasoning."""
         counts = self.counts
         details = counts.get("prompt_tokens_details") or counts.get("input_tokens_details")
         if isinstance(details, dict):
             counts = details | counts
         # Anthropic alone leaves the cache out of its figure for input.
-        read, written = (
-            _first_count(counts, "cache_read_input_tokens"),
-            _first_count(counts, "cache_creation_input_tokens"),
-        )
-        given = (
-            _first_count(counts, "prompt_tokens", "inputTokens")
-            or _first_count(counts, "input_tokens") + read + written
-        )
-        made = _first_count(counts, "completion_tokens", "outputTokens", "output_tokens")
+        read = _count(counts, "cache_read_input_tokens")
+        written = _count(counts, "cache_creation_input_tokens")
+        given = _count(counts, "prompt_tokens", "inputTokens") or _count(counts, "input_tokens") + read + written
+        made = _count(counts, "completion_tokens", "outputTokens", "output_tokens")
         if given and "prompt_tokens" in counts:  # Gemini and xAI bill reasoning that only the total shows
-            made = max(made, _first_count(counts, "total_tokens") - given)
-        return LLMUsage(
-            given,
-            made,
-            read
-            or _first_count(counts, "cached_tokens", "prompt_cache_hit_tokens", "cache_read_tokens", "cacheReadTokens"),
-            written or _first_count(counts, "cache_write_tokens", "cacheWriteTokens"),
-        )
+            made = max(made, _count(counts, "total_tokens") - given)
+        read = read or _count(counts, *_CACHE_READ_NAMES)
+        written = written or _count(counts, "cache_write_tokens", "cacheWriteTokens")
+        return LLMUsage(given, made, read, written)
 
 
-def _first_count(counts: Json, *names: str) -> int:
+def _count(counts: Json, *names: str) -> int:
+    """The first believable, positive count under one of `names`, or else 0."""
     for name in names:
         value = counts.get(name)
         if isinstance(value, str) and value.isdecimal() and len(value) < 16:

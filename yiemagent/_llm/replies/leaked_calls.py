@@ -1,4 +1,8 @@
-"""Tool calls that a server without the right parser left in the text, in the notations of the common open models."""
+"""Tool calls that a server without the right parser left in the text, in the notations of the common open models.
+
+Each `_read_...` function takes the text and a position, and returns what it found and the position after it. A call
+that is begun and cannot be read comes back with an error, so that the model is asked to make it again.
+"""
 
 import re
 from collections.abc import Mapping
@@ -9,6 +13,7 @@ from ...models import ToolSpec
 from .arguments import read_name
 from .draft import DraftCall
 
+# DeepSeek's mark inside its XML tags.
 _DSML = "(?:｜DSML｜)?"
 # What stands around a call or a list of calls. Models mix these up and leave some out, so any may pair with any.
 _WRAPPERS = {
@@ -51,16 +56,21 @@ def read_leaked(text: str, start: int, tools: Mapping[str, ToolSpec]) -> tuple[l
     if fenced := text.startswith("```", at):
         at = _skip(r"```\w*\s*", text, at)
     if head := re.compile(rf"<function={_NAME}>").match(text, at):
+        # Qwen and Llama: <function=NAME>
         calls, end = _read_function(text, head.end(), read_name(head[1], tools), tools)
     elif head := re.compile(rf'<({_DSML})invoke name="{_NAME}">').match(text, at):
+        # MiniMax and DeepSeek: <invoke name="NAME">
         pair, name = rf'<{head[1]}parameter name="([^"<>]*)"[^<>]*>', read_name(head[2], tools)
         calls, end = _read_pairs(text, head.end(), name, tools, pair, f"</{head[1]}parameter>", f"</{head[1]}invoke>")
     elif head := re.compile(rf"call:{_NAME}(?=\{{)").match(text, at):
+        # Gemma: call:NAME{...}
         calls, end = _read_gemma(text, head.end(), head[1])
     elif head := re.compile(_NAME_THEN_JSON).match(text, at):
+        # Mistral, Kimi, DeepSeek and gpt-oss: the name, some tokens, and then JSON
         calls, end = _read_named(text, head.end(), head[1])
         fenced = fenced or "```" in head[0]
     elif head := re.compile(rf"{_NAME}\s*(?=<arg_key>|</tool_call>)").match(text, at):
+        # GLM: the name, and then keys and values in tags
         pair = r"<arg_key>([^<>]*)</arg_key>\s*<arg_value>"
         calls, end = _read_pairs(text, head.end(), head[1], tools, pair, "</arg_value>", "</tool_call>")
     else:
@@ -75,7 +85,7 @@ def read_leaked(text: str, start: int, tools: Mapping[str, ToolSpec]) -> tuple[l
 
 
 def may_be_bare(text: str, tools: Mapping[str, ToolSpec]) -> bool | None:
-    """Whether a reply that begins so may be for `read_bare`. None: it is too early to say."""
+    """Whether a reply that begins with `text` may be a call with no opener. None if it is too early to say."""
     start = "".join(text[:200].split())
     heads = [f'{{"name":"{name}"' for name in tools]
     if start.startswith(tuple(heads)):
@@ -99,10 +109,12 @@ def read_bare(text: str, tools: Mapping[str, ToolSpec]) -> tuple[list[DraftCall]
 
 
 def _skip(pattern: str, text: str, at: int) -> int:
+    """The position after `pattern` if it matches at `at`, or else `at`."""
     return match.end() if (match := re.compile(pattern).match(text, at)) else at
 
 
 def _end_of_broken(text: str, at: int) -> int:
+    """Where an unreadable call ends: after a closing tag, before the next call, or with the text."""
     closer = re.compile(f"{_CLOSER}|(?={_OPENER})").search(text, at)
     return closer.end() if closer else len(text)
 
@@ -158,6 +170,7 @@ def _read_function(text: str, at: int, name: str, tools: Mapping[str, ToolSpec])
 def _read_pairs(
     text: str, at: int, name: str, tools: Mapping[str, ToolSpec], key: str, value_end: str, call_end: str
 ) -> tuple[list[DraftCall], int]:
+    """Arguments as XML elements. The pattern `key` opens one and captures its name, and `value_end` closes it."""
     schema = tools[name].input_schema if name in tools else {}
     properties = schema["properties"] if isinstance(schema.get("properties"), dict) else {}
     arguments = {}
@@ -186,6 +199,7 @@ def _as_schema_type(value: str, types: set[str]) -> Any:
 
 
 def _types_allowed(schema: Any, root: dict[str, Any], depth: int = 4) -> set[str]:
+    """The JSON types that a parameter's schema allows, through unions and references into `root`."""
     if not isinstance(schema, dict) or not depth:
         return set()
     kinds = schema["type"] if isinstance(schema.get("type"), list) else [schema.get("type")]

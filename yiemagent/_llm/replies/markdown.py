@@ -1,21 +1,25 @@
-"""Markdown."""
+"""Tells a tag that a model means from one that it only quotes, as when it explains how tool calls are written."""
 
 import re
 
 from .leaked_calls import OPENERS
 
+# The tags that matter in the middle of a text.
 MARKERS = (*OPENERS, "<think>", "</think>")
 _TOKEN = re.compile("|".join(["`+", "~{3,}", *map(re.escape, MARKERS)]))
 
 
 class QuoteTracker:
-    """Follows Markdown far enough to tell a tag that is meant from one that is quoted."""
+    """Follows a reply's Markdown far enough to know whether the current position is inside code or a quotation.
+
+    All of the text must pass through `find` or `skip`, in order.
+    """
 
     def __init__(self) -> None:
-        self._fence = ""
-        self._span = ""
+        self._fence = ""  # the backticks or tildes that opened the block of code that we are in
+        self._span = ""  # likewise for code within a line
         self._line = ""  # the start and the end of the current line so far
-        self._saw_think_tag = False
+        self._saw_think_tag = False  # after a `<think>` in mid-text, `</think>` is only its other half
 
     def find(self, text: str, at: int, end: int) -> re.Match[str] | None:
         """Move on to the next call or lone `</think>` that is not quoted, or else to `end`."""
@@ -29,6 +33,7 @@ class QuoteTracker:
         return None
 
     def skip(self, text: str) -> None:
+        """Move past `text` without looking for tags in it."""
         _, newline, rest = text.rpartition("\n")
         if newline:
             self._line = self._span = ""
@@ -36,9 +41,11 @@ class QuoteTracker:
         self._line = line if len(line) <= 80 else line[:8] + line[-72:]
 
     def after_call(self) -> None:
+        """What follows a call counts as the start of a line."""
         self._line = ""
 
     def _is_meant(self, token: str) -> bool:
+        """Whether `token` is a tag that is not quoted, to judge by what stands before it on its line."""
         before = self._line
         if token[0] in "`~":
             self._mark_code(token, starts_line=not before.strip(" \t>-*.0123456789"))
@@ -59,6 +66,7 @@ class QuoteTracker:
         return before.rstrip()[-1] in ".!?。！？" and not before.rstrip().endswith(("e.g.", "i.e."))
 
     def _mark_code(self, run: str, *, starts_line: bool) -> None:
+        """Open or close a block or span of code at a run of backticks or tildes."""
         if self._fence:
             self._fence = "" if run.startswith(self._fence) and (starts_line or self._span == run) else self._fence
             self._span = self._span if self._fence else ""

@@ -22,6 +22,7 @@ def join_opaque(choice: Choice, *, streamed: bool) -> Json:
 
 
 def _join_blocks(pieces: list[Json]) -> list[Json]:
+    """Whole blocks of thinking, from Anthropic's deltas or Mistral's small blocks."""
     groups: list[list[Json]] = []
     for piece in pieces:
         in_parts = isinstance(piece.get("thinking"), list)  # Mistral sends a block for each token
@@ -43,7 +44,10 @@ def _join_blocks(pieces: list[Json]) -> list[Json]:
 
 
 def _join_details(parts: list[Any]) -> list[Any]:
-    """Neighbours of one type and index are pieces of one text, and its signature comes with the last of them."""
+    """Join the parts of a list such as OpenRouter's `reasoning_details`.
+
+    Neighbours of one type and index are pieces of one text, and its signature comes with the last of them.
+    """
     groups: list[list[Any]] = []
     for part in parts:
         last = groups[-1][-1] if groups else None

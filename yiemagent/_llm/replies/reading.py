@@ -34,10 +34,13 @@ from .stream import order_calls, read_chunk
 from .think_tags import Delta, TextReader
 from .whole import read_reply
 
+# A reply being read: it yields deltas, and returns the message.
 Reading = Generator[Delta, None, AssistantMessage]
 
+# How the finish reasons of a filtered reply begin, and words in those of a reply that the server gave up.
 _REFUSED = ("refusal", "content_filter", "safety", "prohibited_content", "recitation", "sensitive")
 _FAILED = ("error", "fail", "malformed", "abort", "cancel", "insufficient", "timeout")
+# What the model is told about the calls of a reply that stopped for one of these reasons.
 _WHY_NOT_RUN = {
     "length": "the reply was cut off by the token limit, so the call was not run. Make it again, shorter if you can",
     "refusal": "the reply was stopped by the provider's filter, so the call was not run",
@@ -46,11 +49,15 @@ _WHY_NOT_RUN = {
 
 @define
 class Source:
-    """Who answers, and what its replies have taught us about it. Threads may share one: each write is whole."""
+    """The server and model that answer, and what their replies have taught us about them.
+
+    Threads share one without a lock. Each write replaces a whole value, and a lost one is only learnt again.
+    """
 
     name: str  # for errors
-    origin: str
+    origin: str  # marks its messages, so that their opaque fields go back to it alone
     api: str = ""
+    # Keys and passwords, to be kept out of errors.
     secrets: tuple[str, ...] = field(default=(), repr=False)
     # Fields that it called unsupported.
     refuses: frozenset[str] = frozenset()
@@ -59,7 +66,10 @@ class Source:
 
 
 def read(reply: Any, attempt: Attempt, source: Callable[[], Source]) -> Reading:
-    """Read a reply or a stream, and close the stream. `source` is asked late, as a wrapper may choose one late."""
+    """Read a whole reply or a stream of chunks, and close the stream. Sets `attempt.usage`, also if it fails.
+
+    `source` is a function because a user's generator chooses its client only once it is being read.
+    """
     draft = Draft()
     reader = message = None
     try:
@@ -84,6 +94,7 @@ def read(reply: Any, attempt: Attempt, source: Callable[[], Source]) -> Reading:
         attempt.usage = message.usage if message else draft.usage()
         if isinstance(reply, Iterator) or inspect.iscoroutine(reply):
             _close(reply)
+    # All the deltas of a whole reply, or those that a stream held back until its end.
     yield from reader.deltas
     return _with_extras_of(reply, message) if isinstance(reply, AssistantMessage) else message
 
@@ -98,7 +109,7 @@ def _close(stream: Any) -> None:
 
 def _text_reader(attempt: Attempt, source: Source) -> TextReader:
     tools = attempt.tools if attempt.read_leaked_calls and attempt.options.get("tool_choice") != "none" else {}
-    return TextReader(tools, lambda: not attempt.shown, hold_back=source.begins_in_thought)
+    return TextReader(tools, lambda: not attempt.shown, hold=source.begins_in_thought)
 
 
 def _take_unread(draft: Draft, reader: TextReader) -> list[Delta]:
@@ -114,6 +125,7 @@ def _take_unread(draft: Draft, reader: TextReader) -> list[Delta]:
 
 
 def _read_message(message: AssistantMessage, draft: Draft) -> None:
+    """Read an `AssistantMessage` that a user's function returned, so that it is checked like any other reply."""
     beside_content = ("api", "provider", "model", "usage", "error_message")
     draft.read_envelope({name: getattr(message, name) for name in beside_content})
     choice = draft.choice()
@@ -125,7 +137,7 @@ def _read_message(message: AssistantMessage, draft: Draft) -> None:
 
 
 def _with_extras_of(given: AssistantMessage, message: AssistantMessage) -> AssistantMessage:
-    """What only an `AssistantMessage` can bring."""
+    """`message`, with the parts of the user's own message that a draft has no place for."""
     return evolve(
         message,
         content=(*message.content, *(part for part in given.content if isinstance(part, ImageContent))),
@@ -136,11 +148,12 @@ def _with_extras_of(given: AssistantMessage, message: AssistantMessage) -> Assis
 
 
 def _one_choice(draft: Draft, attempt: Attempt) -> Choice:
-    """Some gateways split one reply over several choices. True alternatives must not all run."""
+    """The first choice, with any others that continue it: some gateways put the text in one and calls in the next."""
     first, *others = draft.choices.values() or [Choice()]
     if len(others) > MAX_BATCH_CALLS:
         raise BadReply(f"sent more than {MAX_BATCH_CALLS:,} choices")
     for other in others if attempt.options.get("n") in (None, 1) else ():
+        # A true alternative, whose calls must not run as well.
         if (other.has_text and (first.has_text or first.calls)) or (other.numbered and first.calls):
             continue
         known = [(call.name, call.written()) for call in first.calls]
@@ -166,6 +179,7 @@ def _stop_reason(choice: Choice) -> str:
 
 
 def _to_message(draft: Draft, reader: TextReader, attempt: Attempt, source: Source) -> AssistantMessage:
+    """Finish the draft as a message. Raises `BadReply` if it has neither text nor calls."""
     choice = _one_choice(draft, attempt)
     stop_reason = _stop_reason(choice)
     if choice.unread:
@@ -174,11 +188,13 @@ def _to_message(draft: Draft, reader: TextReader, attempt: Attempt, source: Sour
     if draft.streamed:
         order_calls(choice.calls)
     calls = _to_calls(choice.calls, attempt, stop_reason)
+    # Calls in the text count only if the server parsed none. Otherwise their repeats are just cut out.
     leaked = reader.finish((lambda call: _repeats(call, calls)) if calls else None)
     calls = calls or _to_calls(leaked, attempt, stop_reason)
     text, reasoning = "".join(reader.text), "".join(reader.reasoning).strip()
     if not calls and not text.strip():
         raise _empty_reply_error(stop_reason, reasoning)
+    # A reply that was cut off may have ended before its `</think>`, and so teaches nothing.
     if stop_reason != "length":
         source.begins_in_thought = reader.began_in_thought
     content: list[Content] = [part for part in (ReasoningContent(reasoning), TextContent(text)) if part.text]
@@ -210,6 +226,7 @@ def _empty_reply_error(stop_reason: str, reasoning: str) -> BadReply:
 
 
 def _repeats(leaked: DraftCall, calls: list[AgentToolCall]) -> bool:
+    """Whether a call found in the text is one that the server also parsed."""
     with suppress(ValueError):
         arguments = read_arguments(leaked.arguments)
         return any(call.name == leaked.name and call.arguments == arguments for call in calls)
@@ -217,6 +234,7 @@ def _repeats(leaked: DraftCall, calls: list[AgentToolCall]) -> bool:
 
 
 def _to_calls(drafts: list[DraftCall], attempt: Attempt, stop_reason: str) -> list[AgentToolCall]:
+    """The finished calls, each with an id of its own. One that must not run carries an error for the model."""
     calls = []
     ids = set()
     for draft in drafts:

@@ -18,6 +18,7 @@ def as_dict(value: Any, what: str) -> Json:
 
 
 def as_list(value: Any, what: str) -> list[Any]:
+    """A list as it is, null as an empty one, and a lone object as a list of one."""
     if value is None or isinstance(value, list | tuple):
         return list(value or ())
     if not isinstance(value, dict):

@@ -1,4 +1,9 @@
-"""The chunks of a streamed reply: OpenAI's, Anthropic's and Ollama's."""
+"""Reads the chunks of a streamed reply into a draft: OpenAI's, Anthropic's and Ollama's.
+
+The hard part is to tell which call a fragment belongs to. OpenAI gives each call an index, and sends its id and name
+once. Compatible servers leave the index out, reuse it, change the id midway or repeat the name, so those functions
+weigh all three, and whether the arguments so far are a whole object.
+"""
 
 from operator import attrgetter
 from typing import Any
@@ -21,7 +26,7 @@ def read_chunk(chunk: Any, draft: Draft) -> None:
         draft.choice().say(chunk)
         return
     if isinstance(chunk, list) and chunk and isinstance(chunk[0], dict) and chunk[0].get("error"):
-        raise ReportedFailure(chunk[0])
+        raise ReportedFailure(chunk[0])  # Gemini wraps its error in a list
     if not isinstance(chunk, dict):
         raise BadReply("streamed something that is not a chunk of a chat reply", chunk)
     draft.read_envelope(chunk)
@@ -46,6 +51,7 @@ def ends_reply(chunk: Any) -> bool:
 
 
 def _read_delta(given: Json, draft: Draft) -> None:
+    """Read what one chunk adds to one choice."""
     index = given.get("index")
     choice = draft.choice(index if isinstance(index, int) else 0)
     choice.numbered = bool(index)
@@ -63,6 +69,7 @@ def _read_delta(given: Json, draft: Draft) -> None:
 
 
 def _join_call(fragment: Json, choice: Choice, draft: Draft) -> None:
+    """Add a fragment to the call that it continues, or start a new call with it."""
     part = read_call(fragment)
     index = fragment.get("index") if isinstance(fragment.get("index"), int | str) else None
     call = _likely_call(part, index, choice)
@@ -77,6 +84,7 @@ def _join_call(fragment: Json, choice: Choice, draft: Draft) -> None:
     if part.id and not call.id:
         call.id = part.id
         choice.by_index["id", part.id] = call
+    # A name comes in pieces, or again from its start.
     if part.name and part.name != call.name:
         call.name = part.name if part.name.startswith(call.name) else call.name + part.name
     call.opaque.update(part.opaque)
@@ -104,9 +112,10 @@ def _ids_differ(call: DraftCall, part: DraftCall) -> bool:
 
 
 def _starts_another(call: DraftCall, part: DraftCall, *, numbered: bool) -> bool:
+    """Whether `part` begins a new call and does not continue `call`. `numbered` says that it has an index."""
     if not part.name or not call.name:
         return False
-    if part.name != call.name:  # else it is the rest of the name
+    if part.name != call.name:  # another tool, or else the rest of this one's name
         return _ids_differ(call, part) or not call.is_empty() or (not numbered and bool(part.arguments))
     if _ids_differ(call, part):
         # Some servers give every fragment the name and a new id.
@@ -124,6 +133,7 @@ def _starts_another(call: DraftCall, part: DraftCall, *, numbered: bool) -> bool
 
 
 def _starts_arguments(arguments: Any) -> bool:
+    """Whether this looks like the start of a call's arguments, and not like their middle."""
     return not isinstance(arguments, str) or arguments.lstrip().startswith(("{", "null", '"{', "```"))
 
 
@@ -136,12 +146,13 @@ def _add_arguments(call: DraftCall, text: str) -> None:
 
 
 def order_calls(calls: list[DraftCall]) -> None:
-    """Calls may begin out of turn. Their numbers give the order, if each has its own."""
+    """Calls may begin out of order. Their numbers give the order, if each has its own."""
     if len({call.index for call in calls if isinstance(call.index, int)}) == len(calls):
         calls.sort(key=attrgetter("index"))
 
 
 def _read_anthropic_event(kind: str, event: Json, draft: Draft) -> None:
+    """Read one event of the Messages API, in which each block starts, grows by deltas, and stops."""
     choice = draft.choice()
     index = event.get("index") if isinstance(event.get("index"), int) else None
     if kind == "message_start":

@@ -14,15 +14,16 @@ from .markdown import MARKERS, QuoteTracker
 
 Delta = TextContent | ReasoningContent
 
+# Each tag that opens a thought, and the tag that closes it.
 _THINK_TAGS = {
-    "<think>": "</think>",
+    "<think>": "</think>",  # DeepSeek, Qwen and most others
     "<thinking>": "</thinking>",
     "<thought>": "</thought>",
     "<seed:think>": "</seed:think>",
-    "[THINK]": "[/THINK]",
-    "◁think▷": "◁/think▷",
-    "<|channel>thought": "<channel|>",
-    "<|channel|>analysis<|message|>": "<|end|>",
+    "[THINK]": "[/THINK]",  # Mistral
+    "◁think▷": "◁/think▷",  # Kimi
+    "<|channel>thought": "<channel|>",  # Gemma
+    "<|channel|>analysis<|message|>": "<|end|>",  # gpt-oss
     # What gpt-oss puts between its thought and its answer holds nothing, so it has no closer.
     "<|start|>assistant": "",
     "<|channel|>final<|message|>": "",
@@ -30,9 +31,9 @@ _THINK_TAGS = {
 _THINK_TAG = re.compile("|".join(map(re.escape, _THINK_TAGS)))
 _TAG_START = re.compile(r"[<\[◁]")
 _SPACE = re.compile(r"\s+")
-_PREFIXES = frozenset(
-    tag[:length] for tag in (*MARKERS, *_THINK_TAGS, *_THINK_TAGS.values()) for length in range(1, len(tag))
-)
+_ALL_TAGS = (*MARKERS, *_THINK_TAGS, *_THINK_TAGS.values())
+# Every proper beginning of a tag. Text that ends in one waits for the next piece.
+_PREFIXES = frozenset(tag[:length] for tag in _ALL_TAGS for length in range(1, len(tag)))
 _LONGEST = max(map(len, _PREFIXES))
 _MAX_TRIES = 4096  # each try may scan the rest of the text
 
@@ -46,23 +47,29 @@ def _settled_length(text: str) -> int:
 
 
 class TextReader:
-    """`feed` it each piece and `finish` it. Both add to `deltas`, which the caller empties.
+    """Sorts a reply's text into answer, reasoning and tool calls.
 
-    Some templates put `<think>` into the prompt, so that only a later `</think>` shows the start to be reasoning.
-    `may_retract()` says whether text already let through may still be taken back. With `hold_back`, none is let through
-    before that tag or the end.
+    `feed` it each piece and then `finish` it. Both add to `deltas`, which the caller empties. It is in one of four
+    states:
+
+    - At the start (`_read_start`), a tag may open a thought, or the reply may be a bare call.
+    - In a thought (`_read_thought`), all is reasoning up to the closing tag.
+    - In the answer (`_read_text`), text is let through, up to a lone `</think>` or the opener of a call.
+    - From such an opener on, all is collected, and `finish` decides whether it was calls or text.
+
+    Some chat templates, such as DeepSeek R1's, put `<think>` into the prompt, so that only a later `</think>` shows the
+    start to be reasoning. `may_retract()` says whether text already let through may still be taken back. With
+    `hold`, none is let through before that tag or the end.
     """
 
-    def __init__(
-        self, tools: Mapping[str, ToolSpec], may_retract: Callable[[], bool], *, hold_back: bool = False
-    ) -> None:
+    def __init__(self, tools: Mapping[str, ToolSpec], may_retract: Callable[[], bool], *, hold: bool = False) -> None:
         self.deltas: list[Delta] = []
         self.text: list[str] = []
         self.reasoning: list[str] = []
         self.began_in_thought = False
         self._tools = tools
         self._may_retract = may_retract
-        self._hold_back = hold_back
+        self._hold = hold
         self._quotes = QuoteTracker()
         self._at_start = True
         self._thought_over = False
@@ -74,25 +81,32 @@ class TextReader:
         self._from_call: list[str] = []  # from the first thing that looks like a call
 
     def think(self, text: str) -> None:
+        """Add text that is known to be reasoning."""
         if text:
-            self._hold_back = False
+            self._hold = False
             self.reasoning.append(text)
             self.deltas.append(ReasoningContent(text))
 
     def feed(self, piece: str, *, last: bool = False) -> None:
+        """Take the next piece of text. `last` says that none follows, so that half a tag is only text."""
         if self._from_call:
             self._from_call.append(piece)
             return
         self._pending, self._position = self._pending[self._position :] + piece, 0
         while self._position < len(self._pending) and not self._from_call:
+            # Each step returns False once it can go no further without more text.
             step = self._read_thought if self._closing_tag else self._read_start if self._at_start else self._read_text
             if not step(last):
                 break
 
-    def finish(self, native: Callable[[DraftCall], bool] | None = None) -> list[DraftCall]:
-        """The calls found in the text. If the server parsed calls itself, `native` knows those that repeat one."""
+    def finish(self, repeats_parsed: Callable[[DraftCall], bool] | None = None) -> list[DraftCall]:
+        """Let the rest of the text through, and return the calls that were found in it.
+
+        If the server parsed calls itself, `repeats_parsed` says whether a call in the text is one of them. Such repeats
+        are cut from the text, and no calls are returned.
+        """
         self.feed("", last=True)
-        calls = self._read_held(native) if self._from_call else []
+        calls = self._read_collected(repeats_parsed) if self._from_call else []
         self._say("".join(self._unsent))
         return calls
 
@@ -103,7 +117,7 @@ class TextReader:
                 self._unsent.append(space[0])
                 self._quotes.skip(space[0])
         if tag := _THINK_TAG.match(self._pending, self._position):
-            self._closing_tag, self._position, self._unsent, self._hold_back = _THINK_TAGS[tag[0]], tag.end(), [], False
+            self._closing_tag, self._position, self._unsent, self._hold = _THINK_TAGS[tag[0]], tag.end(), [], False
             return True
         text = self._pending[self._position :]
         bare = text.startswith("{") and may_be_bare(text, self._tools)
@@ -132,13 +146,9 @@ class TextReader:
         return True
 
     def _end_thought(self) -> None:
-        self._closing_tag, self._thought_over, self._quotes, self._unsent, self._hold_back = (
-            "",
-            True,
-            QuoteTracker(),
-            [],
-            False,
-        )
+        self._thought_over, self._hold = True, False
+        self._closing_tag, self._unsent = "", []
+        self._quotes = QuoteTracker()
         self._at_start = not self.text
 
     def _read_text(self, last: bool) -> bool:
@@ -163,11 +173,12 @@ class TextReader:
         return token is not None
 
     def _matters(self, token: str) -> bool:
+        """A `</think>` matters until a thought has ended, and a call's opener only if tools are on offer."""
         return not self._thought_over if token == "</think>" else bool(self._tools)
 
     def _let_through(self) -> None:
-        """Space at the end stays back, as a call may follow. So does half of a surrogate pair."""
-        if not self._hold_back:
+        """Send on the text so far. Space at its end stays back, as a call may follow. So does half a surrogate pair."""
+        if not self._hold:
             text = "".join(self._unsent)
             end = len(text.rstrip()) - ("\ud800" <= text[-1:] <= "\udbff")
             self._unsent = [text[end:]]
@@ -179,6 +190,7 @@ class TextReader:
             self.deltas.append(TextContent(text))
 
     def _take_as_thought(self) -> None:
+        """A lone `</think>` has come, so what stood before it was reasoning."""
         self.began_in_thought = True
         if self.text and self._may_retract():
             self._unsent[:0] = self.text
@@ -187,9 +199,11 @@ class TextReader:
         self.think("".join(self._unsent).strip())
         self._end_thought()
 
-    def _read_held(self, native: Callable[[DraftCall], bool] | None) -> list[DraftCall]:
+    def _read_collected(self, repeats_parsed: Callable[[DraftCall], bool] | None) -> list[DraftCall]:
+        """Find the calls in what was collected from the first opener on. The rest becomes text again."""
         text, self._from_call = "".join(self._from_call), []
         calls, at = read_bare(text, self._tools) if text.startswith("{") else ([], 0)
+        # Each span is a start, an end, and the calls that are written between them.
         spans = [(0, at, calls)] if calls else []
         for _ in range(_MAX_TRIES):
             if (token := self._quotes.find(text, at, len(text))) is None:
@@ -198,7 +212,7 @@ class TextReader:
                 self._unsent.append(text[: token.start()])
                 self._take_as_thought()
                 self.feed(text[token.end() :], last=True)
-                return self._read_held(native) if self._from_call else []
+                return self._read_collected(repeats_parsed) if self._from_call else []
             calls, end = read_leaked(text, token.start(), self._tools) if token[0] in OPENERS else ([], 0)
             if calls:
                 spans.append((token.start(), end, calls))
@@ -208,17 +222,18 @@ class TextReader:
             at = max(end, token.end())
         if spans and not self._are_meant(text, spans[0][0], spans[-1][1]):
             spans = []
-        wanted = native or (lambda call: call.name in self._tools)
-        return self._cut_out(text, [span for span in spans if all(map(wanted, span[2]))], run=native is None)
+        wanted = repeats_parsed or (lambda call: call.name in self._tools)
+        return self._cut_out(text, [span for span in spans if all(map(wanted, span[2]))], run=repeats_parsed is None)
 
     def _are_meant(self, text: str, start: int, end: int) -> bool:
-        """Calls end a reply or open it. With prose on both sides, or running on from them, they are on show."""
+        """Calls end a reply or open it. With prose on both sides, or running on from them, they are examples."""
         if not (after := text[end:]).strip():
             return True
         opens = not (self.text or "".join(self._unsent).strip() or text[:start].strip())
         return opens and after.lstrip(" \t\r").startswith("\n")
 
     def _cut_out(self, text: str, spans: list[tuple[int, int, list[DraftCall]]], *, run: bool) -> list[DraftCall]:
+        """Keep the text around `spans` as the answer. Return their calls if they are to `run`."""
         if not spans:
             self._unsent.append(text)
             return []

@@ -13,12 +13,13 @@ _MESSAGE_KEYS = ("content", "tool_calls", "function_call", "refusal")
 
 
 def read_reply(reply: Any, draft: Draft) -> None:
+    """Read plain text, a chat completion, or a lone message such as Anthropic's and Ollama's."""
     reply = dump_sdk_object(reply)
     if isinstance(reply, str):
         draft.choice().say(reply)
         return
     if isinstance(reply, list) and reply and isinstance(reply[0], dict) and reply[0].get("error"):
-        raise ReportedFailure(reply[0])
+        raise ReportedFailure(reply[0])  # Gemini wraps its error in a list
     if not isinstance(reply, dict):
         raise BadReply("returned something that is not a chat reply", reply)
     draft.read_envelope(reply)
@@ -36,7 +37,7 @@ def read_reply(reply: Any, draft: Draft) -> None:
 def read_choice(given: Json, choice: Choice) -> None:
     read_finish(given, choice)
     choice.numbered = bool(given.get("index"))
-    if given.get("done") is False:
+    if given.get("done") is False:  # Ollama
         raise BadReply("sent a reply that is not finished", given, retryable=True)
     message = given.get("message") or given.get("delta")
     message = given if message is None else as_dict(message, "a message")
@@ -46,6 +47,7 @@ def read_choice(given: Json, choice: Choice) -> None:
 
 
 def read_finish(given: Json, choice: Choice) -> None:
+    """Note why the model stopped, under OpenAI's, Anthropic's or Ollama's name for it."""
     if given.get("error"):
         raise ReportedFailure(given)
     finish = given.get("finish_reason") or given.get("stop_reason") or given.get("done_reason")
@@ -59,6 +61,7 @@ def read_finish(given: Json, choice: Choice) -> None:
 
 def read_words(message: Json, choice: Choice) -> None:
     """The reasoning and content of a message, or of a stream's delta."""
+    # A server may give the same reasoning in several fields. All are kept, and only the first is shown.
     said = len(choice.unread)
     for name in REASONING_FIELDS:
         if isinstance(reasoning := message.get(name), str):
@@ -83,7 +86,7 @@ def read_words(message: Json, choice: Choice) -> None:
 
 
 def read_block(block: Any, choice: Choice) -> None:
-    """A block of an unknown type, such as a citation or a server's own tool, says nothing that we pass on."""
+    """Read one block of content. One of an unknown type, such as a citation or a server's own tool, is skipped."""
     block = {"text": block} if isinstance(block, str) else as_dict(block, "a content block")
     kind = block.get("type", "text")
     if kind in ("text", "output_text"):
@@ -103,21 +106,20 @@ def read_block(block: Any, choice: Choice) -> None:
 
 
 def _thinking_text(thinking: Any) -> str:
+    """The text of a block of thinking, which Mistral gives as a list of parts."""
     if not isinstance(thinking, list):
         return as_text(thinking, "reasoning")
     return "".join(as_text(part.get("text") if isinstance(part, dict) else part, "reasoning") for part in thinking)
 
 
 def read_call(given: Any) -> DraftCall:
+    """A call, or a stream's fragment of one, with its name and arguments under `function` or at the top."""
     call = as_dict(given, "a tool call")
     function = as_dict(call.get("function") or call, "a tool call")
     arguments = function.get("arguments")
     if arguments is None:
         arguments = next((function[key] for key in ("input", "parameters", "args") if key in function), None)
-    call_id = call.get("id")
-    return DraftCall(
-        str(call_id) if type(call_id) is int else call_id if isinstance(call_id, str) else "",
-        as_text(function.get("name"), "a tool's name"),
-        arguments,
-        {name: to_jsonable(call[name]) for name in CALL_FIELDS if call.get(name)},
-    )
+    call_id = str(call["id"]) if isinstance(call.get("id"), str) or type(call.get("id")) is int else ""
+    name = as_text(function.get("name"), "a tool's name")
+    opaque = {key: to_jsonable(call[key]) for key in CALL_FIELDS if call.get(key)}
+    return DraftCall(call_id, name, arguments, opaque)
