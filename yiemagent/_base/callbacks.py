@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Callable
-from types import FunctionType
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -25,9 +24,7 @@ def with_run(callback: Callable[..., T], what: str, arguments: int = 1) -> Calla
 
 
 def _declares_run(callback: Callable[..., Any], arguments: int) -> bool:
-    if type(callback) is FunctionType and not callback.__dict__:  # `inspect` costs more than building an agent
-        code = callback.__code__
-        return "run" in code.co_varnames[min(arguments, code.co_argcount) : code.co_argcount + code.co_kwonlyargcount]
+    """Whether it has a parameter named `run`, other than the first few, which receive the `arguments`."""
     try:
         parameters = inspect.signature(callback).parameters
     except (TypeError, ValueError):  # some builtins have no signature
