@@ -88,7 +88,7 @@ def test_the_whole_schema_is_checked_after_coercions_that_lose_nothing():
     assert with_schema(schema, n=None).startswith("Invalid arguments: n: None")
 
 
-def test_a_ref_is_never_fetched_and_a_broken_schema_falls_back_to_its_required_list():
+def test_a_ref_is_never_fetched_and_the_rest_of_a_broken_schema_is_checked():
     with socket.create_server(("127.0.0.1", 0)) as server:
         server.setblocking(False)
         for part in (
@@ -287,3 +287,36 @@ def test_a_guards_exception_text_which_no_hook_could_mask_stays_from_the_model()
         "Tool execution was blocked: before_tool_call raised OSError",
         "Invalid arguments: OSError",
     ]
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "words"),
+    [
+        ({"name": ""}, ValueError, "non-empty"),
+        ({"description": None}, TypeError, "description"),
+        ({"input_schema": "{}"}, TypeError, "input_schema"),
+        ({"execute": "print"}, TypeError, "execute of tool t must be callable"),
+    ],
+)
+def test_a_tool_with_a_wrong_part_is_refused_when_it_is_defined(options, error, words):
+    with pytest.raises(error, match=words):
+        AgentTool(**{"name": "t", "description": "", "input_schema": {}, "execute": str} | options)
+
+
+def test_a_name_in_place_of_a_function_or_of_a_list_of_tools_is_refused():
+    with pytest.raises(TypeError, match="name="):
+        tool("search")
+    with pytest.raises(TypeError, match="list of tools"):
+        YiemAgent(ScriptedModel(), tools="search")
+
+
+def test_callbacks_that_return_the_wrong_thing_stop_the_call():
+    prepared = tool(add, prepare_arguments=lambda args: None)
+    assert "must return a dict" in run_calls(tool_call("add", a=1, b=1), [prepared])[0].text
+    blocked = run_calls(tool_call("add", a=1, b=1), [add], before_tool_call=lambda call: True)
+    assert blocked[0].text.startswith("Tool execution was blocked: before_tool_call returned neither")
+
+
+def test_an_after_hook_that_raises_withholds_the_result():
+    (got,) = run_calls(tool_call("add", a=1, b=1), [add], after_tool_call=lambda call: raises())
+    assert (got.text, got.is_error) == ("KeyError in after_tool_call: the tool ran, and its result is withheld.", True)

@@ -149,7 +149,6 @@ def test_a_value_that_would_lose_something_never_reaches_the_tool(hint, sent):
 @pytest.mark.parametrize("hint", [str, int, float, bool, str | None, int | float, Annotated[int | bool, "."]], ids=str)
 @pytest.mark.parametrize("sent", ["a", "3", "true", 3, 3.0, 2.5, True, None, [3]], ids=repr)
 def test_a_scalar_is_judged_the_same_as_a_parameter_and_inside_a_list(hint, sent):
-    """A plain parameter takes a short cut past jsonschema and cattrs, and an item of a list never does."""
     direct, listed = call_with(hint, sent)[0], call_with(list[hint], [sent])[0]
     assert repr(direct) == repr([items[0] for items in listed])
 

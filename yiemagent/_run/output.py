@@ -1,6 +1,5 @@
 """Structured output: the model hands its answer to one more tool, which every provider can do."""
 
-import json
 import re
 from collections.abc import Mapping
 from functools import lru_cache
@@ -9,9 +8,11 @@ from typing import Any
 
 from attrs import evolve
 
-from .._base.jsonable import to_json
+from .._base.jsonable import from_json, refuse_nan, to_json
 from ..errors import describe
 from ..messages import AgentToolCall
+from ..run import AbortSignal, raise_if_aborted
+from ..tools._budget import TooMuchWorkError, budget_for
 from ..tools._lifecycle import readable_arguments
 from ..tools._schema import callers_names, fields_of, is_record
 from ..tools._typed import TypedFields
@@ -19,11 +20,14 @@ from ..tools._validation import InvalidArguments, invalid
 from ..tools.definition import AgentTool
 from ..tools.state import AgentContext
 
-_FENCED = re.compile(r"```(?:json)?\s*\n(.*?)```", re.DOTALL | re.IGNORECASE)
+_FENCED = re.compile(r"```(?:json)?[^\S\n]*\n(.*?)```", re.DOTALL | re.IGNORECASE)
 
 
 class OutputType:
-    """`read_call` and `read_text` give the answer's JSON text and its value, or raise `InvalidArguments`."""
+    """A run's `output_type`: the tool that the model answers through, and the reading of its answer.
+
+    Reading raises `InvalidArguments` for a bad answer, and the reason of `signal` once that is set.
+    """
 
     def __init__(self, cls: type) -> None:
         names = callers_names()
@@ -35,6 +39,7 @@ class OutputType:
         self._tool = AgentTool("final_answer", description, self._fields.schema, lambda args: None)
 
     def tool_among(self, tools: Mapping[str, AgentTool]) -> AgentTool:
+        """The answer's tool, under a name that none of `tools` has."""
         tool = self._tool
         while tool.name in tools:
             tool = evolve(tool, name=f"{tool.name}_")
@@ -46,27 +51,28 @@ class OutputType:
         prompt = f"{context.system_prompt}\n\nGive your final answer by calling {tool.name}.".lstrip()
         return AgentContext(prompt, context.messages, MappingProxyType({**context.tools, tool.name: tool})), tool.name
 
-    def read_call(self, call: AgentToolCall) -> tuple[str, Any]:
-        args = self._fields.check(readable_arguments(call))
+    def read_call(self, call: AgentToolCall, signal: AbortSignal | None = None) -> tuple[str, Any]:
+        """The answer as JSON text, and as a value of the type."""
+        args = readable_arguments(call)
         try:
-            return to_json(args), self._cls(**self._fields.build(args))
-        except InvalidArguments:
-            raise
-        except Exception as error:  # the class's own validators
+            with budget_for(args, signal):
+                args = self._fields.check(args)
+                return to_json(args), self._cls(**self._fields.build(args))
+        except (InvalidArguments, TooMuchWorkError) as error:
+            raise InvalidArguments(str(error)) from None
+        except Exception as error:  # the class's own validators, or an abort
+            if signal is not None:
+                raise_if_aborted(signal)
             raise invalid([describe(error)]) from error
 
-    def read_text(self, text: str) -> Any:
+    def read_text(self, text: str, signal: AbortSignal | None = None) -> Any:
         """Small models often write the JSON instead of calling the tool."""
         fenced = _FENCED.findall(text) if not text.lstrip().startswith("{") else []
         try:
-            args = json.loads(fenced[0] if len(fenced) == 1 else text, parse_constant=_not_json)
-        except (ValueError, RecursionError):
+            args = from_json(fenced[0] if len(fenced) == 1 else text, parse_constant=refuse_nan)
+        except ValueError:
             raise InvalidArguments("That is text, not the structured answer") from None
-        return self.read_call(AgentToolCall("answer", self._tool.name, args))[1]
-
-
-def _not_json(word: str) -> None:
-    raise ValueError(word)
+        return self.read_call(AgentToolCall("answer", self._tool.name, args), signal)[1]
 
 
 _cached = lru_cache(maxsize=256)(OutputType)

@@ -1,4 +1,10 @@
-"""The three phases of a tool call: prepare, execute, finalize. They return outcomes and raise no `Exception`."""
+"""The three phases of a tool call. Each returns an outcome, and raises no `Exception`.
+
+1. `prepare_call` finds the tool, checks the arguments and asks `before_tool_call`. It gives a call that is ready to
+   run, one that needs approval first, or an `ImmediateOutcome`: an error for the model, which ends the call here.
+2. `execute_call` runs the tool, and turns what it returns or raises into a result.
+3. `finalize_call` lets `after_tool_call` replace that result.
+"""
 
 import difflib
 from collections.abc import Callable, Sequence
@@ -15,9 +21,10 @@ from ..messages import AgentToolCall, AssistantMessage
 from ..models import derived
 from ..results import AgentToolResult, ToolListing
 from ..run import RunContext
+from ._budget import TooMuchWorkError, budget_for
 from ._typed import TypedFields
 from ._validation import InvalidArguments, Validator, invalid
-from .definition import AgentTool, callbacks_of
+from .definition import AgentTool, RemoteTool, callbacks_of
 from .outcomes import (
     AfterToolCallContext,
     BeforeToolCallContext,
@@ -59,6 +66,7 @@ def failed(text: str) -> ExecutedOutcome:
 
 
 def prepare_call(call: AgentToolCall, site: CallSite, run: RunContext) -> PreparedToolCall | ImmediateOutcome:
+    """Decide whether the call may run, and with which arguments."""
     tool = site.context.tools.get(call.name)
     if tool is None:
         nearest = difflib.get_close_matches(call.name[:128], site.context.tools, n=5, cutoff=0)
@@ -66,12 +74,15 @@ def prepare_call(call: AgentToolCall, site: CallSite, run: RunContext) -> Prepar
         return refusal(f"Tool {call.name[:128]} not found. {hint}")
     try:
         args = _checked_arguments(tool, call, run)
-    except InvalidArguments as error:
+    except (InvalidArguments, TooMuchWorkError) as error:
         return refusal(str(error))
     except Exception as error:
+        if run.signal.aborted:
+            return refusal(NOT_RUN)
         log.warning("Could not prepare the arguments of tool %s", tool.name, exc_info=True)
-        about_them = isinstance(error, ValueError | TypeError | LookupError)  # no hook could mask another's message
-        return refusal(str(invalid([describe(error) if about_them else type(error).__name__])))
+        # These errors speak of the arguments. Another's message may hold a secret, and no hook sees it to mask it.
+        about_arguments = isinstance(error, ValueError | TypeError | LookupError)
+        return refusal(str(invalid([describe(error) if about_arguments else type(error).__name__])))
     verdict = _ask_before_hook(call, args, site, run)
     if verdict.block:
         return blocked(verdict.reason)
@@ -81,10 +92,12 @@ def prepare_call(call: AgentToolCall, site: CallSite, run: RunContext) -> Prepar
 
 
 def _validator_of(tool: AgentTool) -> Validator:
-    return Validator(tool.input_schema)
+    # Nothing can interrupt `re`, and a pattern can take years to match. A remote server checks its own patterns.
+    return Validator(tool.input_schema, check_patterns=not isinstance(tool, RemoteTool))
 
 
 def readable_arguments(call: AgentToolCall) -> dict[str, Any]:
+    """A copy of the call's arguments, if they are a JSON object of a depth that is safe to walk."""
     args = call.arguments
     if call.error is not None:
         raise invalid([call.error])
@@ -96,6 +109,7 @@ def readable_arguments(call: AgentToolCall) -> dict[str, Any]:
 
 
 def _checked_arguments(tool: AgentTool, call: AgentToolCall, run: RunContext) -> dict[str, Any]:
+    """The arguments after the tool's own callbacks, the check of its function's types, and that of its schema."""
     args = readable_arguments(call)
     callbacks = derived(tool, callbacks_of)
     if prepare := callbacks.get("prepare_arguments"):
@@ -105,19 +119,21 @@ def _checked_arguments(tool: AgentTool, call: AgentToolCall, run: RunContext) ->
     validate = callbacks.get("validate_required_args")
     if validate and (complaint := validate(args, run=run)) is not None:
         raise InvalidArguments(complaint) if complaint and isinstance(complaint, str) else invalid(["refused"])
-    if isinstance(tool.execute, TypedFields):
-        args = tool.execute.check(args)
-        if derived(tool, _schema_is_the_functions):
+    with budget_for(args, run.signal):
+        if isinstance(tool.execute, TypedFields):
+            args = tool.execute.check(args)
+        if validate or derived(tool, _schema_comes_from_types):
             return args
-    return args if validate else derived(tool, _validator_of).check(args)
+        return derived(tool, _validator_of).check(args)
 
 
-def _schema_is_the_functions(tool: AgentTool) -> bool:
-    return bool(tool.input_schema == getattr(tool.execute, "schema", None))
+def _schema_comes_from_types(tool: AgentTool) -> bool:
+    """If so, the check of the types has covered the schema."""
+    return isinstance(tool.execute, TypedFields) and tool.input_schema == tool.execute.schema
 
 
 def _copy(args: Any) -> Any:
-    """Copies the JSON in it. `prepare_arguments` may have added objects that cannot be copied."""
+    """Copy the dicts and lists only: `prepare_arguments` may have added objects that cannot be copied."""
     if type(args) is dict:
         return {key: _copy(value) for key, value in args.items()}
     return [_copy(value) for value in args] if type(args) is list else args
@@ -127,20 +143,17 @@ def _ask_before_hook(
     call: AgentToolCall, args: dict[str, Any], site: CallSite, run: RunContext
 ) -> BeforeToolCallResult:
     if site.before is None:
-        return _ALLOWED
+        return BeforeToolCallResult()
     try:
         verdict = site.before(BeforeToolCallContext(site.message, call, _copy(args), site.context), run=run)
     except Exception as error:
         log.exception("before_tool_call raised, so the call to %s is blocked", call.name)
-        # Not the exception's message: no later hook could mask it.
+        # The model learns only the type: the message may hold a secret, and no later hook sees it to mask it.
         return BeforeToolCallResult(True, f"before_tool_call raised {type(error).__name__}")
     if verdict is None or isinstance(verdict, BeforeToolCallResult):
-        return verdict or _ALLOWED
+        return verdict or BeforeToolCallResult()
     log.error("before_tool_call returned %s; to allow a call, return None", type(verdict).__name__)
     return BeforeToolCallResult(True, "before_tool_call returned neither None nor a BeforeToolCallResult")
-
-
-_ALLOWED = BeforeToolCallResult()
 
 
 def _as_result(value: object) -> AgentToolResult:
@@ -171,6 +184,7 @@ def execute_call(prepared: PreparedToolCall, run: RunContext, scopes: Scopes = (
 def finalize_call(
     prepared: PreparedToolCall, executed: ExecutedOutcome, site: CallSite, run: RunContext
 ) -> FinalizedOutcome:
+    """The result that is recorded. A hook's replacement keeps the usage and error flag, unless it sets its own."""
     call, result, is_error = prepared.tool_call, executed.result, executed.is_error
     if site.after is None:
         return FinalizedOutcome(call, result, is_error)
@@ -181,11 +195,11 @@ def finalize_call(
         new = _as_result(replacement)
     except Exception as error:
         log.exception("after_tool_call raised, so the result of %s is withheld", call.name)
-        # Not the exception's message, which may quote the result.
+        # The model learns only the type: the message may quote the result that the hook was to mask.
         text = f"{type(error).__name__} in after_tool_call: the tool ran, and its result is withheld."
         return FinalizedOutcome(call, AgentToolResult(text, usage=result.usage, is_error=True), True)
     parts = (new.content, new.details, new.usage or result.usage, new.terminate, new.is_error)
-    if isinstance(result, ToolListing):
+    if isinstance(result, ToolListing):  # the tools that the call added stay on offer
         new = ToolListing(*parts, added_tool_names=result.added_tool_names)
     else:
         new = AgentToolResult(*parts)

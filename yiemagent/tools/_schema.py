@@ -117,12 +117,16 @@ def _read_fields(cls: Any, local_names: dict[str, Any]) -> abc.Iterator[Field]:
 
 
 class SchemaWriter:
-    """Writes one schema. A `closed` one refuses unknown keys; models get the open one, which more servers accept."""
+    """The writer of one schema.
+
+    Arguments are checked against a `closed` schema, which refuses unknown keys. A model is shown one that is not
+    closed, because more servers accept that.
+    """
 
     def __init__(self, *, closed: bool, local_names: dict[str, Any] | None = None) -> None:
         self._closed = closed
         self._local_names = local_names
-        self._open_records: list[type] = []
+        self._enclosing_records: list[type] = []
         self._recursive: dict[type, str] = {}
         self._definitions: dict[str, Schema] = {}
 
@@ -199,12 +203,12 @@ class SchemaWriter:
         return {"type": "object", "additionalProperties": values or True, **names}
 
     def _record(self, cls: type) -> Schema:
-        if cls in self._open_records:
+        if cls in self._enclosing_records:
             self._recursive.setdefault(cls, f"{cls.__name__}{len(self._recursive) or ''}")
             return {"$ref": f"#/$defs/{self._recursive[cls]}"}
-        self._open_records.append(cls)
+        self._enclosing_records.append(cls)
         schema = self._object(fields_of(cls, self._local_names))
-        self._open_records.pop()
+        self._enclosing_records.pop()
         if cls in self._recursive:
             self._definitions[self._recursive[cls]] = schema
         return schema

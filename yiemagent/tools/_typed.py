@@ -4,19 +4,17 @@ import inspect
 from collections.abc import Callable
 from datetime import date, datetime, time
 from decimal import Decimal, InvalidOperation
-from functools import cache, partial
-from types import NoneType
-from typing import TYPE_CHECKING, Annotated, Any, get_args, get_origin
+from functools import partial
+from typing import Annotated, Any, get_args, get_origin
 from uuid import UUID
 
-from .._base.fork import importing
+import cattrs
+
 from ..errors import describe
 from ..run import RunContext
+from ._budget import budget_for, current_budget
 from ._schema import Field, SchemaWriter, callers_names, fields_of, is_record, is_union, resolve
 from ._validation import Validator, invalid
-
-if TYPE_CHECKING:
-    import cattrs
 
 _SCALARS = (str, int, float, bool)
 
@@ -31,12 +29,13 @@ def _decimal(value: Any, _: type) -> Decimal:
 
 
 def _record_hook(cls: type) -> Callable[[Any, Any], Any]:
-    # By `fields_of`, which could see the local names that the record's string annotations use.
+    # cattrs could not resolve a string annotation that names a local class. `fields_of` did, when the tool was made.
     hints = {each.name: each.hint for each in fields_of(cls)}
     return lambda value, _: cls(**{name: _structure(part, hints[name]) for name, part in value.items()})
 
 
 def _union_hook(union: Any) -> Callable[[Any, Any], Any]:
+    """Build the first member of the union whose schema accepts the value, and whose own rules do too."""
     members = [(member, Validator(SchemaWriter(closed=True).for_type(member))) for member in get_args(union)]
 
     def structure(value: Any, _: Any) -> Any:
@@ -53,72 +52,44 @@ def _union_hook(union: Any) -> Callable[[Any, Any], Any]:
     return structure
 
 
-@cache
-def _converter() -> "cattrs.Converter":
-    with importing():
-        import cattrs
-
-    converter = cattrs.Converter(detailed_validation=False)
-    for kind in (date, datetime, time):
-        converter.register_structure_hook(kind, lambda value, cls: cls.fromisoformat(value))
-    converter.register_structure_hook(UUID, lambda value, _: UUID(value))
-    converter.register_structure_hook(Decimal, _decimal)
-    converter.register_structure_hook_factory(is_record, _record_hook)
-    converter.register_structure_hook_factory(is_union, _union_hook)
-    return converter
+_converter = cattrs.Converter(detailed_validation=False)
+for _kind in (date, datetime, time):
+    _converter.register_structure_hook(_kind, lambda value, cls: cls.fromisoformat(value))
+_converter.register_structure_hook(UUID, lambda value, _: UUID(value))
+_converter.register_structure_hook(Decimal, _decimal)
+_converter.register_structure_hook_factory(is_record, _record_hook)
+_converter.register_structure_hook_factory(is_union, _union_hook)
 
 
 def _structure(value: Any, hint: Any) -> Any:
+    current_budget.get().spend(1)  # a union may build the same value once for each of its members
     if hint in _SCALARS:
         return hint(value)  # the schema has passed it, so this only turns 3.0 into 3 or the reverse
-    return None if value is None else _converter().structure(value, hint)
-
-
-def _plain_types(hint: Any) -> tuple[type, ...]:
-    """The types of a hint that is made of JSON's scalars alone, such as `str | None`. For another hint, none."""
-    if get_origin(hint) is Annotated:
-        hint = get_args(hint)[0]
-    members = get_args(hint) if is_union(hint) else (hint,)
-    return members if all(each in (*_SCALARS, NoneType) for each in members) else ()
+    return None if value is None else _converter.structure(value, hint)
 
 
 class TypedFields:
-    """Named, typed values: their schema, and the way from JSON to them."""
+    """Named, typed values: their schema, and the way from JSON to them. Check and build inside `budget_for`."""
 
     def __init__(self, fields: tuple[Field, ...], local_names: dict[str, Any]) -> None:
         self._fields = {each.name: each for each in fields}
         self.schema = SchemaWriter(closed=False, local_names=local_names).for_fields(fields)
-        self._required = {each.name for each in fields if each.required}
-        self._plain = {each.name: _plain_types(each.hint) for each in fields}
-        self._validator: Validator | None = None
-
-    def _is_plain(self, args: dict[str, Any]) -> bool:
-        """Whether each value is a scalar of exactly its field's type, so there is nothing to refuse, coerce or build.
-
-        Most calls are so. A script whose calls all are never imports jsonschema or cattrs, and so starts sooner.
-        """
-        return self._required <= args.keys() and all(
-            type(value) in self._plain.get(name, ()) for name, value in args.items()
-        )
+        self._validator = Validator(SchemaWriter(closed=True).for_fields(fields))
 
     def check(self, args: dict[str, Any]) -> dict[str, Any]:
         """As `Validator.check`, and also what only building can tell: that a date is one, or a class's own rules."""
-        if self._is_plain(args):
-            return args
-        self._validator = self._validator or Validator(SchemaWriter(closed=True).for_fields(self._fields.values()))
         args = self._validator.check(args)
         self.build(args)
         return args
 
     def build(self, args: dict[str, Any]) -> dict[str, Any]:
-        """cattrs alone would turn "false" into True, so `args` must have passed `check`."""
-        if self._is_plain(args):
-            return args
+        """The typed values. `args` must have passed `check`, because cattrs alone would turn "false" into True."""
         built, problems = {}, []
         for name, value in args.items():
             try:
                 built[name] = _structure(value, self._fields[name].hint)
             except Exception as error:
+                current_budget.get().spend(0)  # raises again if it was an abort or the limit, and not this value
                 problems.append(f"{name}: {describe(error)}")
         if problems:
             raise invalid(problems)
@@ -156,7 +127,9 @@ class TypedFunction(TypedFields):
 
     def __call__(self, args: dict[str, Any], run: RunContext | None = None) -> Any:
         contexts = {name: run or RunContext() for name in self._context_names}
-        return self.function(**self.build(args), **contexts)
+        with budget_for(args, run.signal if run else None):
+            built = self.build(args)
+        return self.function(**built, **contexts)
 
 
 def _module_names(function: Any) -> dict[str, Any]:

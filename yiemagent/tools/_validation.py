@@ -1,20 +1,18 @@
-"""Checking a call's arguments against a JSON Schema."""
+"""Checking a call's arguments against a JSON Schema, and telling the model what is wrong with them."""
 
-from __future__ import annotations
-
-import json
 import math
 from collections.abc import Iterable, Iterator
 from decimal import Decimal
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from .._base.fork import importing
+from jsonschema import Draft202012Validator, ValidationError, validators
+from referencing import Registry
+
+from .._base.jsonable import from_json, to_json
 from .._base.logs import log
-from ..errors import describe
-
-if TYPE_CHECKING:
-    from jsonschema import ValidationError
+from ._budget import current_budget, steps_for
+from ._keywords import bounded
 
 _COERCION_ROUNDS = 4  # an array given as a string may hold numbers given as strings
 _MOST_PROBLEMS = 50
@@ -25,7 +23,7 @@ Path = tuple[str | int, ...]
 
 
 class InvalidArguments(Exception):
-    """Its message is the text that the model reads."""
+    """Arguments that are refused. The message is the text that the model reads."""
 
 
 def invalid(problems: Iterable[str]) -> InvalidArguments:
@@ -40,29 +38,36 @@ def _listed(problems: Iterable[str]) -> str:
 
 
 class Validator:
-    def __init__(self, schema: dict[str, Any]) -> None:
-        with importing():
-            from jsonschema.validators import Draft202012Validator, validator_for
-            from referencing import Registry
+    """A schema, ready to check values against. Call its methods inside `budget_for`, which bounds their work."""
 
+    def __init__(self, schema: dict[str, Any], check_patterns: bool = True) -> None:
+        self._check_patterns = check_patterns
         self._schema = schema
-        named = isinstance(schema.get("$schema"), str)
-        dialect = validator_for(schema, default=Draft202012Validator) if named else Draft202012Validator
-        self._validator = dialect(schema, registry=Registry())  # an empty registry: no $ref is ever fetched
+        self._fault_logged = False
+        skipped = set() if check_patterns else {"pattern", "patternProperties"}
+        if skipped and '"patternProperties"' in to_json(schema):
+            skipped.add("unevaluatedProperties")  # it follows references, and evaluates the patterns that it finds
+        named = schema if isinstance(schema.get("$schema"), str) else {}
+        dialect = validators.validator_for(named, default=Draft202012Validator)
+        # The registry is empty, so that no $ref is ever fetched.
+        self._validator = bounded(dialect, frozenset(skipped))(schema, registry=Registry())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A tool can be copied and pickled, and jsonschema's validators cannot.
+        return Validator, (self._schema, self._check_patterns)
 
     def accepts(self, value: Any) -> bool:
-        return self._validator.is_valid(value)
+        return bool(self._validator.is_valid(value))
 
     def check(self, args: dict[str, Any]) -> dict[str, Any]:
-        """`args`, which it may alter, after coercions that lose nothing. Raises `InvalidArguments`."""
-        try:
-            errors = self._errors_after_coercion(args)
-        except Exception as error:
-            log.warning("A tool's schema cannot be evaluated; only its required list is checked: %s", describe(error))
-            errors = []
-        else:
-            if not errors:
-                return args
+        """Return `args`, altered in place by coercions that lose nothing, or raise `InvalidArguments`."""
+        errors = self._errors_after_coercion(args)
+        fault = current_budget.get().schema_fault
+        if fault and not self._fault_logged:
+            self._fault_logged = True
+            log.warning("Part of a tool's schema cannot be evaluated, so only the rest is checked: %.300s", fault)
+        if not errors:
+            return args
         required = self._schema.get("required")
         missing = [str(name) for name in required if str(name) not in args] if isinstance(required, list) else []
         others = [error for error in errors if list(error.schema_path) != ["required"]]
@@ -70,29 +75,32 @@ class Validator:
         if missing:
             also = f". Also: {_listed(problems)}" if problems else ""
             raise InvalidArguments(f"Missing required arguments: {', '.join(missing)}{also}")
-        if problems:
-            raise invalid(problems)
-        return args
+        raise invalid(problems or [error.message for error in errors])
+
+    def _errors(self, args: dict[str, Any]) -> list[ValidationError]:
+        current_budget.get().passed.clear()  # a coercion may have changed values that had passed
+        return list(self._validator.iter_errors(args))
 
     def _errors_after_coercion(self, args: dict[str, Any]) -> list[ValidationError]:
         # The errors say where to coerce, so valid arguments are never touched and references need no second walk.
-        errors = list(self._validator.iter_errors(args))
+        errors = self._errors(args)
         for _ in range(_COERCION_ROUNDS):
             found = list(_flatten(errors))
-            readings = {_path(error): value for error in found for value in _other_reading(error)}
+            coerced = {_path(error): value for error in found for value in _coerced_value(error)}
             nulls = {_path(error) for error in found if _is_null_property(error)}
-            if not readings and not nulls:
+            if not coerced and not nulls:
                 break
-            for path, value in readings.items():
+            for path, value in coerced.items():
                 _parent(args, path)[path[-1]] = value
             self._drop_optional(args, nulls)
-            errors = list(self._validator.iter_errors(args))
+            errors = self._errors(args)
         return errors
 
     def _drop_optional(self, args: dict[str, Any], nulls: set[Path]) -> None:
+        """Remove the properties at `nulls`, then put back those that the schema turns out to require."""
         for path in nulls:
             del _parent(args, path)[path[-1]]
-        for error in list(_flatten(self._validator.iter_errors(args))) if nulls else ():
+        for error in _flatten(self._errors(args)) if nulls else ():
             if error.validator == "required":
                 needed: Any = error.validator_value
                 for path in nulls & {(*_path(error), name) for name in needed}:
@@ -100,7 +108,9 @@ class Validator:
 
 
 def _flatten(errors: Iterable[ValidationError]) -> Iterator[ValidationError]:
+    """Each error, and those of the branches that it sums up. The caller's look at each is paid for here."""
     for error in errors:
+        current_budget.get().spend(steps_for(error.validator_value))
         yield error
         yield from _flatten(error.context or ())
 
@@ -116,14 +126,14 @@ def _parent(args: Any, path: Path) -> Any:
 
 
 def _is_null_property(error: ValidationError) -> bool:
-    """Not a null in a list or a free-form dict: dropping one of those would lose something."""
+    """Whether it is about a null in a named property. To drop one from a list or a free-form dict would lose data."""
     steps = list(error.absolute_schema_path)
     last = _path(error)[-1:]
     return error.instance is None and any(("properties", *last) == pair for pair in pairwise(steps))
 
 
-def _other_reading(error: ValidationError) -> Iterator[Any]:
-    """The value that a string spells, if the schema wants its type and it reads back the same."""
+def _coerced_value(error: ValidationError) -> Iterator[Any]:
+    """Yield the value that a refused string spells, such as 3 for "3", if the schema wants that value's type."""
     text: Any = error.instance
     wanted: Any = error.validator_value
     if error.validator != "type" or not isinstance(text, str) or not error.absolute_path:
@@ -131,31 +141,32 @@ def _other_reading(error: ValidationError) -> Iterator[Any]:
     if "propertyNames" in error.absolute_schema_path:  # the string is a key, not the value at this path
         return
     try:
-        value = json.loads(text, parse_float=_exact_float, parse_constant=_exact_float)
-    except (ValueError, ArithmeticError, RecursionError):
+        value = from_json(text, parse_float=_exact_float, parse_constant=_exact_float)
+    except (ValueError, ArithmeticError):
         return
     kinds = {_JSON_TYPES.get(type(value))} | ({"number"} if type(value) is int else set())
-    if kinds & set([wanted] if isinstance(wanted, str) else wanted):
+    if any(kind in (wanted if isinstance(wanted, list) else [wanted]) for kind in kinds):
         yield value
 
 
 def _exact_float(text: str) -> float:
+    """The number, unless a float would round it."""
     if not math.isfinite(number := float(text)) or Decimal(repr(number)) != Decimal(text):
         raise ValueError(text)
     return number
 
 
 def _explain(error: ValidationError) -> Iterator[str]:
+    """The problems that an error stands for, each led by the path to its value."""
     where = ".".join(map(str, error.absolute_path))
     message = error.message
     if error.context:  # anyOf or oneOf: speak of the one branch that has the right type, if there is one
-        wrong = {e.relative_schema_path[0]: e for e in error.context if e.validator == "type" and not e.relative_path}
-        near = [each for each in error.context if each.relative_schema_path[0] not in wrong]
-        if len({each.relative_schema_path[0] for each in near}) == 1:
-            yield from (problem for each in near for problem in _explain(each))
+        wrong_type = {e.schema_path[0]: e for e in error.context if e.validator == "type" and not e.path}
+        others = [each for each in error.context if not each.schema_path or each.schema_path[0] not in wrong_type]
+        if len({each.schema_path[0] for each in others if each.schema_path}) == 1:  # a `false` branch has no path
+            yield from (problem for each in others for problem in _explain(each))
             return
-        if not near:
-            message = (
-                f"{error.instance!r} is not of type {' or '.join(repr(e.validator_value) for e in wrong.values())}"
-            )
+        if not others:
+            types = " or ".join(repr(each.validator_value) for each in wrong_type.values())
+            message = f"{error.instance!r} is not of type {types}"
     yield f"{where}: {message}" if where else message

@@ -52,7 +52,7 @@ class AgentTool(ToolSpec):
 
 @frozen(eq=False)
 class RemoteTool(AgentTool):
-    """A tool of an MCP server. Its schema is a stranger's, and the server checks each call against it too."""
+    """A tool of an MCP server. The regular expressions in its schema are left for that server to check."""
 
 
 def callbacks_of(tool: AgentTool) -> dict[str, Callable[..., Any]]:

@@ -1,0 +1,71 @@
+"""The bound on the work of checking one call's arguments.
+
+Work is counted in steps, so a call gets the same answer on a fast machine and on a busy one. jsonschema and cattrs pass
+nothing of ours to the functions that they call, so the budget of the check in progress is kept in a context variable.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+from attrs import Factory, define
+
+from ..run import AbortSignal, raise_if_aborted
+
+BASE_STEPS = 250_000
+STEPS_PER_VALUE = 200
+ITEMS_PER_STEP = 50  # a plain pass over this many items or characters takes about as long as one keyword
+
+
+class TooMuchWorkError(Exception):
+    """The check was given up, so the call must not run. The message is the text that the model reads."""
+
+
+@define
+class Budget:
+    """One check in progress: what it may still spend, and what it has learned. Only one thread uses it."""
+
+    steps_left: int
+    signal: AbortSignal
+    # How often a keyword was not evaluated, and was taken to pass. If this rises during some part of the check, then
+    # "valid" is only a guess for that part.
+    guesses: int = 0
+    schema_fault: str | None = None  # the latest reason for a guess that the schema's author should hear of
+    # By keyword, subschema and value: whether its pass was a guess, or None while it is still being evaluated.
+    passed: dict[tuple[str, int, int], bool | None] = Factory(dict)
+    met_dynamic_reference: bool = False
+
+    def spend(self, steps: int) -> None:
+        """Raises `TooMuchWorkError` past the limit, and the signal's reason after an abort."""
+        raise_if_aborted(self.signal)
+        self.steps_left -= steps
+        if self.steps_left < 0:
+            raise TooMuchWorkError("Invalid arguments: too much work to check. Send smaller or less nested ones")
+
+    def guess(self, schema_fault: str | None = None) -> None:
+        self.guesses += 1
+        self.schema_fault = schema_fault or self.schema_fault
+
+
+current_budget: ContextVar[Budget] = ContextVar("yiemagent_budget")
+
+
+def steps_for(value: Any) -> int:
+    """The cost of one pass over a value, without what is nested in it."""
+    return 1 + len(value) // ITEMS_PER_STEP if isinstance(value, str | list | dict) else 1
+
+
+@contextmanager
+def budget_for(args: dict[str, Any], signal: AbortSignal | None) -> Iterator[None]:
+    """All checking inside this block shares one budget, which grows in step with the size of `args`."""
+    token = current_budget.set(Budget(BASE_STEPS + STEPS_PER_VALUE * _size(args), signal or AbortSignal()))
+    try:
+        yield
+    finally:
+        current_budget.reset(token)
+
+
+def _size(value: Any) -> int:
+    parts = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return steps_for(value) + sum(map(_size, parts))
