@@ -6,8 +6,9 @@ from typing import Any, Self
 
 from ._base.callbacks import refuse_async, with_run
 from ._base.fork import PerProcess
+from ._base.sinks import Sinks
 from ._llm.calling import models_of
-from ._run.conversation import Conversation, error_result
+from ._run.conversation import Conversation, ConversationState, error_result
 from ._run.settings import Settings
 from ._scheduler.scheduler import Scheduler
 from .events import Scope
@@ -67,7 +68,6 @@ class YiemAgent:
         _expect(thread_scope is None or callable(thread_scope), "thread_scope", "a function", thread_scope)
         system_prompt, history = _read_history(messages, system_prompt)
         local = MappingProxyType(as_tools(tools, for_model=True))
-        sinks = event_sink if isinstance(event_sink, list | tuple) else [] if event_sink is None else [event_sink]
         settings = self._settings = Settings(
             llm_call=llm_call,
             system_prompt=system_prompt,
@@ -78,69 +78,74 @@ class YiemAgent:
             before_tool_call=_optional(before_tool_call, "before_tool_call"),
             after_tool_call=_optional(after_tool_call, "after_tool_call"),
             parallel_tool_execute=bool(parallel_tool_execute),
-            observers=tuple([with_run(sink, "event_sink") for sink in sinks]),  # type: ignore[arg-type]
+            sinks=Sinks(event_sink),
             limits=limits,
             retry=retry,
             thread_scope=thread_scope,
             read_leaked_calls=bool(read_leaked_calls),
         )
-        conversation = self._conversation = Conversation(history, session_id)
-        self._dispatchers = PerProcess(lambda: Scheduler(settings, conversation))
+        conversation = self._conversation = Conversation(ConversationState(session_id, history))
+        self._schedulers = PerProcess(lambda: Scheduler(settings, conversation))
 
     @property
     def session_id(self) -> str | None:
-        return self._conversation.session_id
+        return self._conversation.state.session_id
 
     @property
     def messages(self) -> tuple[Message, ...]:
-        dispatcher = self._dispatchers.peek()
-        turn = dispatcher.active if dispatcher else None
-        return self._conversation.messages if turn is None else turn.ledger.messages
+        return self._conversation.state.with_staged
 
     @property
     def tools(self) -> Mapping[str, AgentTool]:
         """By name, in order. With an `mcp_server`, the first look discovers its tools."""
-        sink = self._dispatchers.get().sink
-        run: RunContext = RunContext(session_id=self.session_id, event_sink=lambda event: sink.send(event, run))
+        sinks = self._settings.sinks
+        run: RunContext = RunContext(session_id=self.session_id, event_sink=lambda event: sinks.send(event, run))
         return self._settings.tools(run)
 
     @property
     def pending(self) -> tuple[PendingCall, ...]:
         """The calls that wait for a decision."""
-        return self._conversation.pending
+        return self._conversation.state.pending
 
     @property
     def usage(self) -> LLMUsage:
         """The total of all runs, failed and rewound ones included."""
-        return self._conversation.usage
+        return self._conversation.state.usage
 
     @property
     def cost(self) -> float | None:
         """What `usage` cost, or None if no prices are known."""
-        return self._conversation.cost
+        return self._conversation.state.cost
 
     @property
     def state(self) -> AgentState:
-        dispatcher = self._dispatchers.get()
+        scheduler = self._schedulers.get()
         return AgentState(
             self._settings.system_prompt,
             self._settings.model,
             self.tools,
             self.messages,
-            [call.id for call in self._conversation.unfinished_calls],
-            dispatcher.active is not None,
-            dispatcher.last_error,
+            [call.id for call in self._conversation.state.unfinished_calls],
+            scheduler.active is not None,
+            scheduler.last_error,
         )
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exc_info: object) -> None:
-        self._dispatchers.get().stop(STOPPED, drain=False, timeout=5)
+        self._schedulers.get().stop(STOPPED, drain=False, timeout=5)
 
     def __repr__(self) -> str:
         model = self._settings.model
         return f"<YiemAgent model={model and model.id!r} messages={len(self.messages)}>"
+
+
+def scheduler_of(agent: YiemAgent) -> Scheduler:
+    """How the rest of the library reaches an agent's queues, settings and conversation."""
+    if not isinstance(agent, YiemAgent):
+        raise TypeError(f"expected a YiemAgent, not {type(agent).__name__}")
+    return agent._schedulers.get()
 
 
 def _expect(holds: bool, name: str, wanted: str, value: object) -> None:

@@ -5,19 +5,16 @@ Those that send a message share four options: `deps` is the caller's own object,
 """
 
 import contextvars
-from collections import deque
 from collections.abc import Generator, Mapping
-from copy import copy
 from typing import Any, Generic, overload
 
-from ._base.cancel import check_timeout
-from ._base.fork import this_process
+from ._base.cancel import CancelScope, check_timeout
 from ._run.inputs import RunInput
-from ._run.state import FORKED
+from ._run.state import Outcome
 from ._run.steps import Step
 from ._scheduler.queues import Job, Lane
-from ._scheduler.scheduler import ActiveRun, Scheduler
-from .agent import STOPPED, YiemAgent
+from ._scheduler.scheduler import Scheduler
+from .agent import STOPPED, YiemAgent, scheduler_of
 from .errors import AbortedError, AgentError, ConflictError
 from .events import Event
 from .history import to_user_message
@@ -26,43 +23,35 @@ from .results import Output, Response
 
 Prompt = str | Mapping[str, Any] | UserMessage
 
-_parents_streams: list[object] = []  # kept, as closing one would close the parent's connection
-
 
 class Ticket(Generic[Output]):
     """Stands for one accepted message. Give it to `take_response`."""
 
-    __slots__ = ("__weakref__", "_dispatcher", "_job")
+    __slots__ = ("__weakref__", "_job", "_scheduler")
 
-    def __init__(self, dispatcher: Scheduler, job: Job) -> None:
-        self._dispatcher = dispatcher
+    def __init__(self, scheduler: Scheduler, job: Job) -> None:
+        self._scheduler = scheduler
         self._job = job
 
     @property
     def done(self) -> bool:
         """Whether `take_response` would return at once."""
-        return self._job.outcome is not None or self._dispatcher.process != this_process()
+        return self._job.outcome is not None or not self._scheduler.process.is_current
 
 
-def _dispatcher(agent: YiemAgent) -> Scheduler:
-    if not isinstance(agent, YiemAgent):
-        raise TypeError(f"expected a YiemAgent, not {type(agent).__name__}")
-    return agent._dispatchers.get()
+def _response_or_raise(outcome: Outcome) -> Response:
+    if isinstance(outcome, AgentError):
+        raise outcome
+    return outcome
 
 
-def _result(outcome: Response | AgentError | None) -> Response:
-    if isinstance(outcome, Response):
-        return outcome
-    raise outcome or AbortedError(FORKED)
-
-
-def _send(agent: YiemAgent, order: RunInput, timeout: float | None, lane: Lane) -> Ticket:
-    dispatcher, job = _dispatcher(agent), Job(order)
-    if (thread_scope := dispatcher.settings.thread_scope) is not None:
+def _queue(agent: YiemAgent, given: RunInput, timeout: float | None, lane: Lane) -> Ticket:
+    scheduler, job = scheduler_of(agent), Job(given)
+    if (thread_scope := scheduler.settings.thread_scope) is not None:
         job.scope = thread_scope()
     job.context = contextvars.copy_context()
-    dispatcher.send(job, lane, check_timeout(timeout))
-    return Ticket(dispatcher, job)
+    scheduler.submit(job, lane, CancelScope(check_timeout(timeout)))
+    return Ticket(scheduler, job)
 
 
 def prompt_agent(
@@ -76,7 +65,8 @@ def prompt_agent(
     options: Mapping[str, Any] | None = None,
 ) -> Ticket[Output]:
     """Queue a message for the agent's thread; it may join the active run. `timeout` bounds the wait for a slot."""
-    return _send(agent, RunInput(to_user_message(message), deps, output_type, request_id, options), timeout, "input")
+    given = RunInput(to_user_message(message), deps, output_type, request_id, options)
+    return _queue(agent, given, timeout, "input")
 
 
 def follow_up(
@@ -90,9 +80,8 @@ def follow_up(
     options: Mapping[str, Any] | None = None,
 ) -> Ticket[Output]:
     """Queue a message for a run of its own, once the active run and all prompts are done."""
-    return _send(
-        agent, RunInput(to_user_message(message), deps, output_type, request_id, options), timeout, "follow-up"
-    )
+    given = RunInput(to_user_message(message), deps, output_type, request_id, options)
+    return _queue(agent, given, timeout, "follow-up")
 
 
 def take_response(agent_or_ticket: YiemAgent | Ticket[Output], timeout: float | None = None) -> Response[Output]:
@@ -101,20 +90,9 @@ def take_response(agent_or_ticket: YiemAgent | Ticket[Output], timeout: float | 
     Raises the run's error, if it failed. After an `AgentTimeoutError` from this wait, the run goes on.
     """
     timeout = check_timeout(timeout)
-    if not isinstance(agent_or_ticket, Ticket):
-        return _result(_dispatcher(agent_or_ticket).take(None, timeout))
-    dispatcher, job = agent_or_ticket._dispatcher, agent_or_ticket._job
-    return _result(dispatcher.take(job, timeout) if dispatcher.process == this_process() else job.outcome)
-
-
-def _run_here(agent: YiemAgent, order: RunInput, timeout: float | None) -> Response:
-    dispatcher = _dispatcher(agent)
-    turn = dispatcher.take_turn(Job(order), check_timeout(timeout))
-    try:
-        deque(dispatcher.steps(turn), maxlen=0)
-    finally:
-        dispatcher.release(turn)
-    return _result(turn.job.outcome)
+    if isinstance(agent_or_ticket, Ticket):
+        return _response_or_raise(agent_or_ticket._scheduler.take(agent_or_ticket._job, timeout))
+    return _response_or_raise(scheduler_of(agent_or_ticket).take(None, timeout))
 
 
 def ask_agent(
@@ -128,7 +106,8 @@ def ask_agent(
     options: Mapping[str, Any] | None = None,
 ) -> Response[Output]:
     """Wait for the agent's turn, then run on this thread. `timeout` is one deadline for the wait and the run."""
-    return _run_here(agent, RunInput(to_user_message(message), deps, output_type, request_id, options), timeout)
+    given = RunInput(to_user_message(message), deps, output_type, request_id, options)
+    return _response_or_raise(scheduler_of(agent).ask(given, check_timeout(timeout)))
 
 
 def resume_agent(
@@ -145,7 +124,8 @@ def resume_agent(
 
     `decisions` has each pending call's id, with True to allow it, or False or a reason to deny it.
     """
-    return _run_here(agent, RunInput(None, deps, output_type, request_id, options, decisions), timeout)
+    given = RunInput(None, deps, output_type, request_id, options, decisions)
+    return _response_or_raise(scheduler_of(agent).ask(given, check_timeout(timeout)))
 
 
 def stream_agent(
@@ -159,45 +139,13 @@ def stream_agent(
     options: Mapping[str, Any] | None = None,
 ) -> Generator[Event, None, None]:
     """`ask_agent` as a generator of events. Nothing starts before the first `next`, and closing it aborts the run."""
-    _dispatcher(agent)
-    return stream_order(
-        agent, RunInput(to_user_message(message), deps, output_type, request_id, options), check_timeout(timeout)
-    )
+    scheduler_of(agent)  # so that a wrong argument is refused now, and not at the first `next`
+    given = RunInput(to_user_message(message), deps, output_type, request_id, options)
+    return stream_run(agent, given, check_timeout(timeout))
 
 
-def stream_order(agent: YiemAgent, order: RunInput, timeout: float | None) -> Generator[Event, None, None]:
-    dispatcher = _dispatcher(agent)
-    turn = dispatcher.take_turn(Job(order, streaming=True), timeout)
-    steps = dispatcher.steps(turn)
-    try:
-        for _ in steps:
-            yield from _events_so_far(dispatcher, turn)
-            if turn.ledger.outcome is not None:  # it was ended while this generator was suspended
-                break
-    finally:
-        if dispatcher.process != this_process():
-            _parents_streams.append(steps)
-        else:
-            _close(dispatcher, turn, steps)
-    yield from copy(turn.ledger.events) or ()
-    _result(turn.job.outcome)
-
-
-def _events_so_far(dispatcher: Scheduler, turn: ActiveRun) -> Generator[Event, None, None]:
-    events = turn.ledger.events
-    while events and dispatcher.suspend(turn):
-        yield events.popleft()
-        turn.ledger.check_process()
-        dispatcher.unsuspend(turn)
-
-
-def _close(dispatcher: Scheduler, turn: ActiveRun, steps: Generator[None, None, None]) -> None:
-    try:
-        if turn.ledger.outcome is None:
-            turn.ledger.signal.abort(AbortedError("The run was aborted, as its stream was closed."))
-        steps.close()
-    finally:
-        dispatcher.release(turn)
+def stream_run(agent: YiemAgent, given: RunInput, timeout: float | None) -> Generator[Event, None, None]:
+    _response_or_raise((yield from scheduler_of(agent).stream(given, timeout)))
 
 
 @overload
@@ -212,29 +160,29 @@ def rewind_agent(agent: YiemAgent, exchanges: int | None = 1) -> UserMessage | N
     """
     if exchanges is not None and (type(exchanges) is not int or exchanges < 1):
         raise ValueError(f"exchanges must be 1 or more, or None for all, not {exchanges!r}")
-    dispatcher = _dispatcher(agent)
-    conversation = dispatcher.conversation
+    scheduler = scheduler_of(agent)
 
     def rewind() -> UserMessage | None:
-        starts = [(at, each) for at, each in enumerate(conversation.messages) if isinstance(each, UserMessage)]
-        dropped = starts[-(exchanges or 0) :]
+        state = scheduler.conversation.state
+        questions = [(at, each) for at, each in enumerate(state.messages) if isinstance(each, UserMessage)]
+        dropped = questions if exchanges is None else questions[-exchanges:]
         if exchanges and not dropped:
             raise ConflictError("There is nothing to rewind: the history has no user message.")
-        if conversation.length:
-            conversation.commit(Step(rewind_to=conversation.forgotten + dropped[0][0] if exchanges else 0))
+        if state.length:
+            scheduler.conversation.commit(Step(rewind_to=state.forgotten + dropped[0][0] if exchanges else 0))
         return dropped[0][1] if dropped else None
 
-    return dispatcher.while_idle(rewind)
+    return scheduler.while_idle(rewind)
 
 
 def abort_agent(agent: YiemAgent) -> None:
     """Abort the active run, if there is one: its caller gets `AbortedError`. Queued messages go on."""
-    dispatcher = _dispatcher(agent)
-    if dispatcher.active is None:
-        dispatcher.check_running()
-    dispatcher.abort(AbortedError("The run was aborted by abort_agent."))
+    scheduler = scheduler_of(agent)
+    if scheduler.active is None:
+        scheduler.check_running()
+    scheduler.abort(AbortedError("The run was aborted by abort_agent."))
 
 
 def stop_agent(agent: YiemAgent, *, drain: bool = False, timeout: float | None = 5) -> None:
     """Abort the active run and fail queued messages, or with `drain` answer them first. Returns by `timeout`."""
-    _dispatcher(agent).stop(STOPPED, drain=drain, timeout=check_timeout(timeout))
+    scheduler_of(agent).stop(STOPPED, drain=drain, timeout=check_timeout(timeout))

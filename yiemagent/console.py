@@ -5,6 +5,7 @@ import time
 from typing import TextIO
 
 from ._base.jsonable import to_json, to_jsonable_or_repr
+from ._base.sinks import ignores_text
 from .errors import describe
 from .events import (
     ErrorEvent,
@@ -30,6 +31,7 @@ class ConsoleSink:
         self._width = width
         self._started: dict[str, float] = {}
 
+    @ignores_text
     def __call__(self, event: Event) -> None:
         if isinstance(event, RunStartEvent):
             self._started[event.run_id] = time.monotonic()

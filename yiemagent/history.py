@@ -1,15 +1,14 @@
 """Taking messages in: from OpenAI dicts, from JSON, and in an order that providers accept."""
 
-import json
 import re
 from collections.abc import Callable, Iterable, Mapping
 from datetime import datetime
-from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+import cattrs
 from attrs import evolve
 
-from ._base.fork import importing
+from ._base.jsonable import from_json
 from .errors import LimitError
 from .limits import MAX_MESSAGE_CHARS
 from .messages import (
@@ -28,9 +27,6 @@ from .messages import (
     sealed_copy,
 )
 
-if TYPE_CHECKING:
-    import cattrs
-
 MessageLike = Message | Mapping[str, Any]
 
 _DATA_URL = re.compile(r"data:(image/[\w.+-]+)(?:;[\w-]+=[^;,]*)*;base64,([A-Za-z0-9+/=\s_-]+)", re.IGNORECASE)
@@ -38,12 +34,8 @@ _BLOCKS = {"text": TextContent, "reasoning": ReasoningContent, "image": ImageCon
 _ROLES = {"user": UserMessage, "assistant": AssistantMessage, "tool": ToolResultMessage}
 
 
-@cache
-def converter() -> "cattrs.Converter":
+def _make_converter() -> cattrs.Converter:
     """For the library's own values. What it writes is a stored format: change it only with a migration."""
-    with importing():
-        import cattrs
-
     made = cattrs.Converter(
         detailed_validation=False, forbid_extra_keys=True, unstruct_collection_overrides={tuple: list}
     )
@@ -51,7 +43,12 @@ def converter() -> "cattrs.Converter":
     made.register_structure_hook(datetime, lambda text, _: datetime.fromisoformat(text))
     made.register_structure_hook(Content, lambda data, _: _BLOCKS[data["type"]](**data))
     made.register_structure_hook(Message, lambda data, _: sealed(made.structure(data, _class_of(data))))
+    # Free-form fields hold plain JSON already. Walking them would gain nothing, and deep ones would overflow the stack.
+    made.register_unstructure_hook_func(lambda kind: kind in (Any, dict[str, Any]), lambda value: value)
     return made
+
+
+converter = _make_converter()
 
 
 def _class_of(data: Mapping[str, Any]) -> Any:
@@ -60,7 +57,7 @@ def _class_of(data: Mapping[str, Any]) -> Any:
 
 def dump_messages(messages: Iterable[Message]) -> list[dict[str, Any]]:
     """Messages as JSON-ready dicts, with nothing lost."""
-    return [converter().unstructure(sealed_copy(message)) for message in messages]
+    return [converter.unstructure(sealed_copy(message)) for message in messages]
 
 
 def load_messages(data: Iterable[Mapping[str, Any]]) -> tuple[Message, ...]:
@@ -68,7 +65,7 @@ def load_messages(data: Iterable[Mapping[str, Any]]) -> tuple[Message, ...]:
     messages = []
     for index, each in enumerate(data):
         try:
-            messages.append(converter().structure(each, _class_of(each)))
+            messages.append(converter.structure(each, _class_of(each)))
         except Exception as error:
             raise ValueError(f"item {index} is not a message from dump_messages: {error!r}") from error
     return tuple(messages)
@@ -143,7 +140,7 @@ def _read_call(call: Any) -> AgentToolCall:
         case {"id": str(call_id), "function": {"name": str(name)} as function}:
             written = function.get("arguments") or {}
             try:
-                arguments = json.loads(written) if isinstance(written, str) else written
+                arguments = from_json(written) if isinstance(written, str) else written
             except ValueError:
                 arguments = None
             if isinstance(arguments, dict):

@@ -48,8 +48,8 @@ class Retry:
     max_delay: float = field(default=60, validator=_at_least(0, optional=False))
 
 
-def backoff(failures: int, max_delay: float, retry_after: float | None = None) -> float:
-    """Seconds to wait after that many failures in a row: about 0.5, 1, 2, ..., or what the server asked for."""
+def backoff(failures: int, max_delay: float, retry_after: float | None = None, *, first: float = 0.5) -> float:
+    """Seconds to wait after that many failures in a row: about `first`, doubling, or what the server asked for."""
     if retry_after is not None and retry_after >= 0:
         return min(retry_after * _jitter.uniform(1, 1.1), max_delay)
-    return min(0.5 * 2.0 ** min(failures - 1, 30), max_delay) * _jitter.uniform(0.5, 1)
+    return min(first * 2.0 ** min(failures - 1, 30), max_delay) * _jitter.uniform(0.5, 1)

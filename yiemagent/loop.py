@@ -1,39 +1,34 @@
-"""One run, from a message to its outcome. There is no thread or queue here: every entry point drives `Run.steps`.
+"""The loop: ask the model, run the tools that it calls, and repeat until it answers.
 
-The generators yield nothing. A `yield` marks a point at which a stream may hand the events so far to its caller.
+There is no thread or queue here. `Run.steps` is a generator, so that one loop serves every entry point: `ask_agent` and
+the agent's thread drive it straight to its end, while `stream_agent` stops at each `yield` to hand out the events so
+far. A `yield` carries no value. What the run came to is the generator's return value.
 """
 
-from collections.abc import Callable, Generator, Iterator, Mapping
-from contextlib import closing
-from itertools import count
+from collections.abc import Callable, Generator, Mapping
 from typing import Any
 
 from attrs import evolve
 
-from ._base.sealed import seal
 from ._llm.attempt import Attempt
-from ._llm.calling import call_model
 from ._llm.formats.request import format_request
+from ._run.answers import Answers
 from ._run.batch import Batch
 from ._run.conversation import error_result
 from ._run.inputs import RunInput
-from ._run.state import RunState
+from ._run.state import Conclusion, Ending, RunState, as_agent_error
 from ._run.steps import Begin, Pause
+from ._run.turn import Turn
 from ._run.window import Window
-from .errors import AbortedError, AgentError, LimitError, LLMError, OutputError, describe
-from .events import ReasoningDeltaEvent, RetryEvent, RunStartEvent, TextDeltaEvent, TurnEndEvent, TurnStartEvent
+from .errors import LimitError
+from .events import RunStartEvent, TextDeltaEvent, TurnEndEvent, TurnStartEvent
 from .history import paired, to_message
-from .limits import MAX_BATCH_CALLS, MAX_OUTPUT_ATTEMPTS, backoff
-from .messages import AssistantMessage, Message, TextContent, UserMessage, calls_of, sealed
-from .models import NO_USAGE, add_costs, cost_of
-from .results import AgentToolResult, Response
-from .run import raise_if_aborted
-from .tools._lifecycle import CallSite, refusal
-from .tools._validation import InvalidArguments
-from .tools.outcomes import AgentToolCallBatch, ImmediateOutcome
+from .limits import MAX_BATCH_CALLS
+from .messages import AssistantMessage, Message, calls_of, sealed
+from .results import Response
+from .run import abort_reason, raise_if_aborted
+from .tools._lifecycle import CallSite
 from .tools.state import AgentContext, AgentState
-
-_RECEIVED = "Answer received. If another call beside it failed, deal with that and answer again."
 
 
 def prepare_context(state: AgentState | AgentContext) -> AgentContext:
@@ -47,88 +42,91 @@ def format_msg_for_llm(context: AgentContext) -> dict[str, Any]:
 
 
 class Run:
-    """`join` returns the prompts that have come since, and that this run should answer too."""
+    """The work of answering one message. The scheduler makes it, drives `steps`, and ends `state` with the result.
 
-    def __init__(self, order: RunInput, ledger: RunState, join: Callable[[], tuple[Message, ...]]) -> None:
-        settings = self._settings = ledger.settings
-        self._order = order
-        self._ledger = ledger
-        self._join = join
-        self._conversation = ledger.conversation
-        self._options = order.options
-        reply_tokens = order.options.get("max_tokens") or order.options.get("max_completion_tokens")
-        self._window = Window(self._conversation.window, settings.model, reply_tokens)
-        self._memo: dict[object, Any] = {}
-        self._answer_tool: str | None = None
-        self._bad_answers = 0
-        # An invalid answer in text and our complaint: the model sees them, and history does not.
-        self._correction: tuple[Message, ...] = ()
+    `take_prompts` gives the messages that were sent since the run began, and that it should answer too.
+    """
 
-    def steps(self) -> Generator[None, None, None]:
-        """Leaves the outcome in the ledger. It raises only what is no `Exception`, such as `KeyboardInterrupt`."""
-        ledger = self._ledger
+    def __init__(self, given: RunInput, state: RunState, take_prompts: Callable[[], list[Message]]) -> None:
+        self._given = given
+        self._state = state
+        self._take_prompts = take_prompts
+        self._settings = state.settings
+        self._events = state.events
+        self._options = given.options
+        self._answers = Answers(given.output, state.signal)
+        reply_tokens = given.options.get("max_tokens") or given.options.get("max_completion_tokens")
+        self._window = Window(state.conversation.state.window, self._settings.model, reply_tokens)
+        self._encoded: dict[object, Any] = {}  # where a client keeps the messages that it has converted in this run
+
+    def steps(self) -> Generator[None, None, Ending]:
+        """Returns a conclusion to save, a replayed response, or an error. It raises only what is no `Exception`."""
+        state = self._state
         try:
-            ledger.open()
-            ledger.emit(RunStartEvent(**ledger.ids))
+            state.open()
+            self._events.emit(RunStartEvent(**self._events.ids))
             yield
-            if (yield from self._begin()):
-                yield from self._take_turns()
+            ending = yield from self._begin()
+            turn = 0
+            while ending is None:
+                turn += 1
+                ending = yield from self._take_turn(turn)
+            return ending
         except BaseException as error:
-            ledger.signal.abort(reason := as_agent_error(error))  # tools on other threads must hear of it
-            ledger.fail(ledger.signal._reason or reason)
+            state.signal.abort(failure := as_agent_error(error))
             if not isinstance(error, Exception):
                 raise
+            return abort_reason(state.signal) or failure  # after an abort, the error is only its consequence
 
-    def _begin(self) -> Generator[None, None, bool]:
-        """Take up the order. True if the model is to be asked."""
-        order, ledger, conversation = self._order, self._ledger, self._conversation
-        raise_if_aborted(ledger.signal)
-        order.check_message(conversation)
-        order.check_decisions(conversation)
-        if (response := conversation.first_response(order.request_id)) is not None:
-            self._replay(response)
-            return False
-        repeated = order.request_id in conversation.unanswered
-        ledger.begin = Begin(order.request_id, order.fingerprint, resumed=repeated or order.message is None)
-        if repeated:
+    def _begin(self) -> Generator[None, None, Conclusion | Response | None]:
+        """Take up what the caller sent. None if the model is to be asked next."""
+        given, state = self._given, self._state
+        conversation = state.conversation.state
+        raise_if_aborted(state.signal)
+        given.check_message(conversation)
+        given.check_decisions(conversation)
+        if (response := conversation.first_response(given.request_id)) is not None:
+            self._answers.read_again(response)
+            self._say(response.text)
+            return response
+        is_repeat = given.request_id in conversation.unanswered  # its first run failed part way
+        state.begin = Begin(given.request_id, given.fingerprint, resumed=is_repeat or given.message is None)
+        if is_repeat:
             self._drop_tool_choice()
-        elif order.message is not None:
-            ledger.staged = (order.message,)
+        elif given.message is not None:
+            state.stage(given.message)
         if pause := conversation.pause:
-            decided = pause.decided | {pause.pending[key]: decision for key, decision in order.decisions.items()}
-            message: Any = conversation.messages[-1]
-            return (yield from self._run_batch(message, self._prepare_context(), decided))
-        return True
+            decided = pause.decided | {pause.pending[key]: decision for key, decision in given.decisions.items()}
+            reply: Any = conversation.messages[-1]
+            return (yield from self._run_batch(reply, self._prepare_context(), decided))
+        return None
 
-    def _take_turns(self) -> Iterator[None]:
-        for number in count(1):
-            self._check_limits(number)
-            if number > 1 and not self._correction:
-                self._ledger.staged += self._join()
-            context = self._prepare_context()
-            message = yield from self._ask_model(context, number)
-            self._drop_tool_choice()
-            if calls := calls_of(message):
-                if len(calls) > MAX_BATCH_CALLS:
-                    raise LimitError(f"The model asked for {len(calls)} calls at once; the limit is {MAX_BATCH_CALLS}.")
-                self._ledger.commit(messages=(message,))
-                goes_on = yield from self._run_batch(message, context, {})
-            else:
-                goes_on = self._take_answer(message)
-            if not goes_on:
-                return
+    def _take_turn(self, number: int) -> Generator[None, None, Conclusion | None]:
+        """Ask the model once, and run the calls in its reply. None if the run goes on."""
+        self._check_limits(number)
+        if number > 1 and not self._answers.correction and (prompts := self._take_prompts()):
+            self._state.stage(*prompts)
+        context = self._prepare_context()
+        reply = yield from self._ask_model(context, number)
+        self._drop_tool_choice()
+        if not (calls := calls_of(reply)):
+            return self._answers.read_text(reply)
+        if len(calls) > MAX_BATCH_CALLS:
+            raise LimitError(f"The model asked for {len(calls)} calls at once; the limit is {MAX_BATCH_CALLS}.")
+        self._state.commit(messages=(reply,))
+        return (yield from self._run_batch(reply, context, {}))
 
     def _drop_tool_choice(self) -> None:
-        if "tool_choice" in self._options:
-            self._options = {name: value for name, value in self._options.items() if name != "tool_choice"}
+        """It holds for the first turn only. A model that must call a tool in every turn can never answer."""
+        self._options = {name: value for name, value in self._options.items() if name != "tool_choice"}
 
     def _check_limits(self, turn: int) -> None:
-        raise_if_aborted(self._ledger.signal)
-        limits, usage = self._settings.limits, self._ledger.usage
+        raise_if_aborted(self._state.signal)
+        limits, usage = self._settings.limits, self._state.usage
         for name, used, limit in (
             ("max_turns", turn - 1, limits.max_turns),
             ("max_tokens", usage.input_tokens + usage.output_tokens, limits.max_tokens),
-            ("max_cost", self._ledger.cost or 0, limits.max_cost),
+            ("max_cost", self._state.cost or 0, limits.max_cost),
         ):
             if limit is not None and used >= limit:
                 raise LimitError(
@@ -136,189 +134,90 @@ class Run:
                 )
 
     def _prepare_context(self) -> AgentContext:
-        settings, ledger = self._settings, self._ledger
-        tools = settings.tools(ledger.context)
-        messages = ledger.messages
+        settings, run = self._settings, self._state.context
+        tools = settings.tools(run)
+        messages = self._state.messages
         if settings.prepare_context is None:
-            context = AgentContext(settings.system_prompt, messages, tools)
-        else:
-            state = AgentState(settings.system_prompt, settings.model, tools, messages, active_run=True)
-            context = _acceptable(settings.prepare_context(state, run=ledger.context), messages)
-        if self._order.output is not None:
-            context, self._answer_tool = self._order.output.offer(context)
-        return context
+            return self._answers.offer(AgentContext(settings.system_prompt, messages, tools))
+        snapshot = AgentState(settings.system_prompt, settings.model, tools, messages, active_run=True)
+        return self._answers.offer(_with_calls_paired(settings.prepare_context(snapshot, run=run), messages))
 
     def _ask_model(self, context: AgentContext, number: int) -> Generator[None, None, AssistantMessage]:
-        """One turn: as many attempts as retries and a shrinking window allow."""
-        ledger, retry = self._ledger, self._settings.retry
-        model = self._settings.model.id if self._settings.model else ""
-        ledger.emit(TurnStartEvent(number, len(self._conversation.messages) + len(ledger.staged), model, **ledger.ids))
-        usage, cost, stop_reason, failures = NO_USAGE, None, "error", 0
+        events = self._events
+        turn = Turn(
+            self._state,
+            self._settings.llm_call,
+            lambda: self._new_attempt(context),
+            shrink=lambda error, usage: self._window.shrink(context, error, usage),
+        )
+        model, stop_reason = self._settings.model.id if self._settings.model else "", "error"
+        events.emit(TurnStartEvent(number, len(self._state.messages), model, **events.ids))
         try:
             yield
-            for attempt in count(1):
-                turn = self._new_turn(context)
-                try:
-                    message = yield from self._attempt(turn)
-                    break
-                except LLMError as failure:
-                    error = failure
-                finally:
-                    ledger.spend(turn.usage, price := cost_of(turn.usage, turn.model))
-                    usage, cost = usage + turn.usage, add_costs(cost, price)
-                raise_if_aborted(ledger.signal)
-                if not turn.shown and self._window.shrink(context, error, turn.usage):
-                    delay = 0.0
-                elif error.retryable and not turn.shown and (failures := failures + 1) < retry.attempts:
-                    delay = backoff(failures, retry.max_delay, error.retry_after)
-                else:
-                    raise error
-                ledger.emit(RetryEvent(attempt, delay, error, **ledger.ids))
-                yield
-                ledger.signal.wait(delay)
-            raise_if_aborted(ledger.signal)
-            self._window.replied(turn.usage.input_tokens)
-            ledger.window = self._window.facts_to_keep()
-            model, stop_reason = message.model or model, message.stop_reason
-            return sealed(message)
+            reply = yield from turn.steps()
+            self._window.replied(turn.last_attempt.usage.input_tokens if turn.last_attempt else 0)
+            self._state.window = self._window.facts_to_keep()
+            model, stop_reason = reply.model or model, reply.stop_reason
+            return reply
         finally:
-            ledger.emit(TurnEndEvent(number, model, usage, cost, stop_reason, **ledger.ids))
+            events.emit(TurnEndEvent(number, model, turn.usage, turn.cost, stop_reason, **events.ids))
 
-    def _new_turn(self, context: AgentContext) -> Attempt:
-        settings, ledger = self._settings, self._ledger
-        raise_if_aborted(ledger.signal)
-        ledger.check_process()
-        messages, request = self._window.fit(context) + self._correction, None
+    def _new_attempt(self, context: AgentContext) -> Attempt:
+        settings, run = self._settings, self._state.context
+        messages, request = self._window.fit(context) + self._answers.correction, None
         if settings.format_msg_for_llm is not None:
-            request = settings.format_msg_for_llm(evolve(context, messages=messages), run=ledger.context)
+            request = settings.format_msg_for_llm(evolve(context, messages=messages), run=run)
             if not isinstance(request, dict):
                 raise TypeError(f"format_msg_for_llm must return a dict, not {type(request).__name__}")
         return Attempt(
             system_prompt=context.system_prompt,
             messages=messages,
             tools=context.tools,
-            run=ledger.context,
+            run=run,
             request=request,
             options=self._options,
             model=settings.model,
-            stream=ledger.events is not None,
+            stream=self._events.streaming,
             read_leaked_calls=settings.read_leaked_calls,
-            memo=self._memo,
+            memo=self._encoded,
         )
 
-    def _attempt(self, turn: Attempt) -> Generator[None, None, AssistantMessage]:
-        ledger = self._ledger
-        with closing(call_model(self._settings.llm_call, turn)) as deltas:
-            while True:
-                try:
-                    delta = next(deltas)
-                except StopIteration as end:
-                    message: AssistantMessage = end.value
-                    return message
-                raise_if_aborted(ledger.signal)
-                if isinstance(delta, TextContent):
-                    turn.shown = ledger.observed
-                    ledger.emit(TextDeltaEvent(delta.text, **ledger.ids))
-                else:
-                    ledger.emit(ReasoningDeltaEvent(delta.text, **ledger.ids))
-                yield
-
-    def _take_answer(self, message: AssistantMessage) -> bool:
-        """End the run with a reply that has no calls. True if it is no valid `output_type`, and the run goes on."""
-        output = None
-        if self._order.output is not None:
-            try:
-                output = self._order.output.read_text(message.text)
-            except InvalidArguments as problem:
-                self._count_bad_answer(problem, message.text, message.stop_reason)
-                self._correction += (message, UserMessage(f"{problem}. Answer by calling {self._answer_tool}."))
-                return True
-        self._ledger.succeed(message.text, message.stop_reason, message, output=output)
-        return False
-
     def _run_batch(
-        self, message: AssistantMessage, context: AgentContext, decided: Mapping[str, bool | str]
-    ) -> Generator[None, None, bool]:
-        """Run a reply's calls. True if the run goes on."""
-        settings, self._correction = self._settings, ()
-        answered, answer, complaint = self._read_answer_calls(message)
-        site = CallSite(message, context, settings.before_tool_call, settings.after_tool_call)
-        batch = yield from Batch(site, self._ledger, decided, answered).run()
+        self, reply: AssistantMessage, context: AgentContext, decided: Mapping[str, bool | str]
+    ) -> Generator[None, None, Conclusion | None]:
+        """Run a reply's calls. None if the run goes on."""
+        answers = self._answers.read_calls(reply)
+        site = CallSite(reply, context, self._settings.before_tool_call, self._settings.after_tool_call)
+        batch = yield from Batch(site, self._state, decided, answers.results).steps()
         if isinstance(batch, Pause):
-            self._ledger.succeed(message.text, "needs_approval", pause=batch)
-        elif answer is not None and not any(result.is_error for result in batch.messages):
-            self._answer_with(answer[0], "end_turn", answer[1])
-        elif batch.terminate:
-            self._terminate(batch)
-        else:
-            if complaint is not None:
-                self._count_bad_answer(*complaint, message.stop_reason)
-            return True
-        return False
+            return Conclusion(reply.text, "needs_approval", pause=batch)
+        if answers.valid and not any(result.is_error for result in batch.messages):
+            text, output = answers.valid
+            return self._conclude_with(text, "end_turn", output)
+        if batch.terminate:
+            text = "\n".join(result.text for result in batch.messages if result.text.strip())
+            return self._conclude_with(text or "Tool execution completed.", "terminated")
+        if answers.invalid:
+            self._answers.count_failure(*answers.invalid, reply.stop_reason)
+        return None
 
-    def _read_answer_calls(
-        self, message: AssistantMessage
-    ) -> tuple[dict[str, ImmediateOutcome], tuple[str, Any] | None, tuple[InvalidArguments, str] | None]:
-        """Calls to the `output_type`'s tool: their results, the valid answer, and the fault of an invalid one."""
-        answered, answer, complaint = {}, None, None
-        for call in calls_of(message):
-            if self._order.output is not None and call.name == self._answer_tool:
-                try:
-                    answer = self._order.output.read_call(call)
-                    answered[call.id] = ImmediateOutcome(AgentToolResult(_RECEIVED), False)
-                except InvalidArguments as problem:
-                    complaint = problem, call.error or seal(call, "arguments")
-                    answered[call.id] = refusal(str(problem))
-        return answered, answer, complaint
+    def _conclude_with(self, text: str, stop_reason: str, output: Any = None) -> Conclusion:
+        """The answer came through a tool, so it has not been streamed, and has no message of its own yet."""
+        self._say(text)
+        return Conclusion(text, stop_reason, sealed(AssistantMessage(text, stop_reason=stop_reason)), output)
 
-    def _count_bad_answer(self, problem: InvalidArguments, raw: str, stop_reason: str) -> None:
-        self._bad_answers += 1
-        if stop_reason == "refusal" or self._bad_answers >= MAX_OUTPUT_ATTEMPTS:
-            advice = {"refusal": "It refused.", "length": "It was cut off: raise max_tokens."}.get(stop_reason)
-            raise OutputError(
-                f"The model gave no valid output_type in {self._bad_answers} attempts. {problem}. "
-                f"{advice or 'Simplify the type, or use a stronger model.'} Its last reply: {raw[:500]}",
-                raw=raw,
-            )
-
-    def _terminate(self, batch: AgentToolCallBatch) -> None:
-        text = "\n".join(result.text for result in batch.messages if result.text.strip())
-        self._answer_with(text or "Tool execution completed.", "terminated")
-
-    def _answer_with(self, text: str, stop_reason: str, output: Any = None) -> None:
-        """End the run with text that came through a tool."""
-        self._ledger.emit(TextDeltaEvent(text, **self._ledger.ids))
-        self._ledger.succeed(text, stop_reason, sealed(AssistantMessage(text, stop_reason=stop_reason)), output=output)
-
-    def _replay(self, response: Response) -> None:
-        if self._order.output is not None and response.stop_reason not in ("terminated", "needs_approval"):
-            try:
-                response.output = self._order.output.read_text(response.text)
-            except InvalidArguments as problem:
-                raise OutputError(f"The first answer is no valid output_type. {problem}.", raw=response.text) from None
-        if response.text:
-            self._ledger.emit(TextDeltaEvent(response.text, **self._ledger.ids))
-        self._ledger.replay(response)
+    def _say(self, text: str) -> None:
+        if text:
+            self._events.emit(TextDeltaEvent(text, **self._events.ids))
 
 
-def _acceptable(context: object, history: tuple[Message, ...]) -> AgentContext:
+def _with_calls_paired(context: object, history: tuple[Message, ...]) -> AgentContext:
     """What `prepare_context` returned, mended where its pruning parted a call from its result."""
     if not isinstance(context, AgentContext):
         raise TypeError(f"prepare_context must return an AgentContext, not {type(context).__name__}")
     if context.messages is history:
         return context
-    own = set(map(id, history))
-    messages = [each if id(each) in own else to_message(each) for each in context.messages]
+    ours = set(map(id, history))  # these are sealed already, and need no copy
+    messages = [each if id(each) in ours else to_message(each) for each in context.messages]
     mended = paired(messages, lambda call: error_result(call, "[This result was left out.]"), drop_strays=True)
     return evolve(context, messages=mended)
-
-
-def as_agent_error(error: BaseException) -> AgentError:
-    if isinstance(error, AgentError):
-        return error
-    if isinstance(error, Exception):
-        wrapped = AgentError(f"The run failed: {describe(error)}")
-    else:
-        wrapped = AbortedError(f"The run was interrupted by {describe(error)}.")
-    wrapped.__cause__ = error
-    return wrapped

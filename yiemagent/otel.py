@@ -1,6 +1,5 @@
 """Runs as OpenTelemetry spans, in the GenAI conventions."""
 
-import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -12,6 +11,8 @@ except ImportError as error:
     raise ImportError("yiemagent.otel needs OpenTelemetry: install yiemagent with its otel extra") from error
 
 from ._base.jsonable import to_json
+from ._base.sinks import ignores_text
+from ._run.state import state_of
 from .errors import AgentError
 from .events import (
     ErrorEvent,
@@ -31,6 +32,7 @@ from .version import __version__
 
 __all__ = ["OtelSink"]
 
+# A span is known by its run's id and its part of the run: a tool call's id, `_TURN`, or None for the run itself.
 _TURN = object()
 
 
@@ -47,6 +49,7 @@ class OtelSink:
         self._capture = capture_content
         self._spans: dict[tuple[str, object], trace.Span] = {}
 
+    @ignores_text
     def __call__(self, event: Event, run: RunContext | None = None) -> None:
         match event:
             case RunStartEvent():
@@ -115,7 +118,7 @@ class OtelSink:
         if self._capture:
             asked = [_message("user", each.text) for each in response.messages if each.role == "user"]
             answer = _message("assistant", response.text) | {"finish_reason": response.stop_reason}
-            attributes |= {"gen_ai.input.messages": json.dumps(asked), "gen_ai.output.messages": json.dumps([answer])}
+            attributes |= {"gen_ai.input.messages": to_json(asked), "gen_ai.output.messages": to_json([answer])}
         self._end(event, None, attributes, None)
 
     def _end(self, event: Event, part: object, attributes: dict[str, Any], failure: str | None) -> None:
@@ -141,7 +144,8 @@ def _inside(span: trace.Span) -> Iterator[None]:
 
 
 def _provider(run: RunContext | None) -> dict[str, Any]:
-    model = run._ledger.settings.model if run and run._ledger else None
+    state = state_of(run)
+    model = state.settings.model if state else None
     return {"gen_ai.provider.name": model.provider if model else None}
 
 

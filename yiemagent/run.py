@@ -103,8 +103,7 @@ class RunContext(Generic[Deps]):
     tool_call_id: str | None = None
     tool_name: str | None = None
     _event_sink: Callable[[Event], object] | None = field(default=None, repr=False)
-    # The run's record, for the library's own context steps.
-    _ledger: Any = field(default=None, repr=False, alias="_ledger")
+    _state: Any = field(default=None, repr=False, alias="_state")
 
     def emit(self, event: Event) -> None:
         """Send an event to the agent's sink and stream, marked with this run's ids."""
@@ -116,3 +115,8 @@ class RunContext(Generic[Deps]):
     def progress(self, partial: Any) -> None:
         """From a tool: report a partial result, as a `ToolExecUpdateEvent`. The model does not see it."""
         self.emit(ToolExecUpdateEvent(self.tool_call_id or "", self.tool_name or "", partial))
+
+
+def state_in(run: RunContext) -> Any:
+    """The `RunState` behind a context, for the library's own context steps. None outside an agent's run."""
+    return run._state

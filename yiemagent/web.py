@@ -1,32 +1,52 @@
 """A run's events as the body of a WSGI response."""
 
-import json
 import logging
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from ._base.jsonable import from_json, to_json
 from ._base.logs import log
 from .errors import AbortedError, AgentBusyError, AgentTimeoutError, ApprovalPendingError
-from .events import Event
+from .events import (
+    ErrorEvent,
+    Event,
+    ReasoningDeltaEvent,
+    RetryEvent,
+    RunEndEvent,
+    RunStartEvent,
+    TextDeltaEvent,
+    ToolExecEndEvent,
+    ToolExecStartEvent,
+    ToolExecUpdateEvent,
+    TurnEndEvent,
+    TurnStartEvent,
+)
 
 __all__ = ["sse"]
 
-# What a browser may see of each event of ours. The application's own events go out whole.
-_SHOWN = {
-    "run_start": (),
-    "turn_start": ("turn",),
-    "turn_end": ("turn",),
-    "text_delta": ("text",),
-    "tool_exec_start": ("tool_call_id", "tool_name"),
-    "tool_exec_end": ("tool_call_id", "tool_name", "is_error"),
-    "retry": ("attempt", "delay"),
-    "run_end": ("response",),
+# What a browser may see. Each of the library's events is listed here, with the fields that go out, or with None if it
+# stays on the server. An event of any other class is the application's own, and goes out whole.
+Shown = Mapping[type[Event], tuple[str, ...] | None]
+SHOWN: Shown = {
+    RunStartEvent: (),
+    TurnStartEvent: ("turn",),
+    TurnEndEvent: ("turn",),
+    TextDeltaEvent: ("text",),
+    ToolExecStartEvent: ("tool_call_id", "tool_name"),
+    ToolExecEndEvent: ("tool_call_id", "tool_name", "is_error"),
+    RetryEvent: ("attempt", "delay"),
+    RunEndEvent: ("response",),
+    ReasoningDeltaEvent: None,
+    ToolExecUpdateEvent: None,
+    ErrorEvent: None,
+    Event: None,
 }
-_TOOL_DETAILS = {
-    "tool_exec_start": (*_SHOWN["tool_exec_start"], "arguments"),
-    "tool_exec_update": ("tool_call_id", "tool_name", "partial_result"),
-    "tool_exec_end": (*_SHOWN["tool_exec_end"], "result"),
+_WITH_REASONING: Shown = {ReasoningDeltaEvent: ("text",)}
+_WITH_TOOL_DETAILS: Shown = {
+    ToolExecStartEvent: ("tool_call_id", "tool_name", "arguments"),
+    ToolExecUpdateEvent: ("tool_call_id", "tool_name", "partial_result"),
+    ToolExecEndEvent: ("tool_call_id", "tool_name", "is_error", "result"),
 }
 _FAILURES = (
     (AbortedError, "aborted", "The answer was stopped."),
@@ -44,14 +64,14 @@ def sse(events: Iterable[Event], *, reasoning: bool = False, tool_details: bool 
     `message`; the cause goes to the log. When the server closes the body, as on a disconnect, the run is aborted.
     `tool_details` adds tools' arguments, progress and results.
     """
-    shown = _SHOWN | ({"reasoning_delta": ("text",)} if reasoning else {}) | (_TOOL_DETAILS if tool_details else {})
+    shown = {**SHOWN, **(_WITH_REASONING if reasoning else {}), **(_WITH_TOOL_DETAILS if tool_details else {})}
     return _Body(iter(events), shown)
 
 
 class _Body:
     """Not a generator: one that is closed before its first `next` would not close the events."""
 
-    def __init__(self, events: Iterator[Event], shown: dict[str, Any]) -> None:
+    def __init__(self, events: Iterator[Event], shown: Shown) -> None:
         self._events = events
         self._frames = _frames(events, shown)
 
@@ -65,7 +85,7 @@ class _Body:
         getattr(self._events, "close", lambda: None)()
 
 
-def _frames(events: Iterator[Event], shown: dict[str, Any]) -> Iterator[bytes]:
+def _frames(events: Iterator[Event], shown: Shown) -> Iterator[bytes]:
     written = time.monotonic()
     try:
         for event in events:
@@ -83,17 +103,18 @@ def _frames(events: Iterator[Event], shown: dict[str, Any]) -> Iterator[bytes]:
         yield _frame({"type": "error", "code": code, "message": message})
 
 
-def _visible(event: Event, shown: dict[str, Any]) -> dict[str, Any] | None:
+def _visible(event: Event, shown: Shown) -> dict[str, Any] | None:
     data = event.to_dict()
-    if type(event).__module__ != Event.__module__:
+    if type(event) not in shown:
         return {name: value for name, value in data.items() if name != "session_id"}
-    if data["type"] not in shown or (data["type"] == "run_end" and data["response"] is None):
+    names = shown[type(event)]
+    if names is None or (isinstance(event, RunEndEvent) and event.response is None):
         return None
-    data = {name: data[name] for name in ("type", "run_id", *shown[data["type"]])}
+    data = {name: data[name] for name in ("type", "run_id", *names)}
     if response := data.get("response"):
         for hidden in ("usage", "cost"):
             del response[hidden]
-        for call in response["pending"] if "tool_exec_update" not in shown else ():
+        for call in response["pending"] if shown[ToolExecUpdateEvent] is None else ():
             del call["arguments"]
     if result := data.get("result"):
         data["result"] = {"content": result["content"]}  # `details` is the server's own
@@ -102,7 +123,7 @@ def _visible(event: Event, shown: dict[str, Any]) -> dict[str, Any] | None:
 
 def _frame(data: dict[str, Any]) -> bytes:
     # ASCII JSON has no line break of any kind, and NaN, which a browser cannot parse, becomes null.
-    text = json.dumps(data)
+    text = to_json(data, ensure_ascii=True)
     if "NaN" in text or "Infinity" in text:
-        text = json.dumps(json.loads(text, parse_constant=lambda _: None))
+        text = to_json(from_json(text, parse_constant=lambda _: None), ensure_ascii=True)
     return f"event: {data['type']}\ndata: {text}\n\n".encode()

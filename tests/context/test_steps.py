@@ -5,7 +5,10 @@ from yiemagent import (
     AgentState,
     AssistantMessage,
     ErrorEvent,
+    LLMError,
     LLMModel,
+    Retry,
+    RetryEvent,
     RunContext,
     TextDeltaEvent,
     UserMessage,
@@ -136,3 +139,13 @@ def test_forgetting_never_cuts_into_the_current_exchange():
 def test_a_senseless_step_is_refused_when_it_is_built(build):
     with pytest.raises((TypeError, ValueError)):
         build()
+
+
+def test_a_summary_is_tried_again_like_any_model_call_and_its_text_is_not_shown():
+    writer, events = ScriptedModel(LLMError("overloaded", retryable=True), *["NOTES"] * 20), []
+    model = recorded()
+    step = summarize(writer, max_tokens=200)
+    talk(YiemAgent(model, prepare_context=step, retry=Retry(max_delay=0), event_sink=events.append), range(6))
+    assert "NOTES" in texts(model.requests[-1], "user")[0]
+    assert [type(event) for event in events if isinstance(event, ErrorEvent | RetryEvent)] == [RetryEvent]
+    assert {event.text for event in events if isinstance(event, TextDeltaEvent)} == {"ok"}

@@ -1,3 +1,4 @@
+import contextlib
 import io
 import re
 
@@ -135,3 +136,24 @@ def test_the_console_sink_prints_one_safe_line_for_each_step():
         "turn 2 m: 9 tokens in, 1 out",
         "end_turn (14 tokens in, 3 out): Done. Done. ...",
     ]
+
+
+class PrintsText(ConsoleSink):
+    def __call__(self, event):
+        super().__call__(event)
+
+
+@pytest.mark.parametrize(
+    ("sinks", "is_retried"),
+    [([OtelSink, ConsoleSink], True), ([OtelSink, PrintsText], False), ([lambda: lambda event: None], False)],
+)
+def test_a_reply_that_breaks_off_is_tried_again_unless_a_sink_may_have_shown_its_text(sinks, is_retried):
+    def breaks_off(request):
+        yield "Hello "
+        raise LLMError("connection reset", retryable=True)
+
+    model = ScriptedModel(breaks_off, "Hello world")
+    agent = YiemAgent(model, event_sink=[make() for make in sinks], retry=Retry(max_delay=0))
+    with contextlib.suppress(LLMError):
+        ask_agent(agent, "Hi")
+    assert [message.text for message in agent.messages] == (["Hi", "Hello world"] if is_retried else [])

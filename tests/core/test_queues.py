@@ -32,6 +32,7 @@ from yiemagent import (
     LimitError,
     Limits,
     LLMError,
+    RunContext,
     YiemAgent,
     abort_agent,
     ask_agent,
@@ -43,6 +44,7 @@ from yiemagent import (
     take_response,
     tool,
 )
+from yiemagent.sessions import MemoryStore, Sessions
 from yiemagent.testing import ScriptedModel, tool_call
 
 
@@ -432,3 +434,82 @@ def test_a_thread_that_cannot_start_fails_its_message(monkeypatch):
 def test_a_bad_timeout_is_refused(timeout):
     with pytest.raises((TypeError, ValueError), match="timeout"):
         ask_agent(YiemAgent(echo), "a", timeout=timeout)
+
+
+def test_a_thread_scope_that_fails_on_exit_fails_the_run_and_saves_no_answer():
+    @contextmanager
+    def atomic():
+        yield
+        raise OSError("commit failed")
+
+    events = []
+    agent = YiemAgent(echo, thread_scope=atomic, event_sink=events.append)
+    with pytest.raises(AgentError, match="commit failed") as caught:
+        take_response(prompt_agent(agent, "a", request_id="r"), WAIT)
+    assert events[-1].error is caught.value
+    assert agent.messages == ()
+    assert not ask_agent(agent, "a", request_id="r").replayed
+
+
+def test_a_sink_hears_every_event_of_a_queued_run_inside_a_thread_scope():
+    depth, depths = [], []
+
+    @contextmanager
+    def scope():
+        depth.append(1)
+        yield
+        depth.pop()
+
+    agent = YiemAgent(echo, thread_scope=scope, event_sink=lambda event: depths.append(len(depth)))
+    take_response(prompt_agent(agent, "a"), WAIT)
+    assert set(depths) == {1} and not depth
+
+
+def test_a_rewind_that_waits_for_the_store_blocks_neither_a_sender_nor_a_stop():
+    class SlowStore(MemoryStore):
+        def append(self, *arguments):
+            if "rewind_to" in arguments[4]:
+                gate.wait(RunContext())
+            return super().append(*arguments)
+
+    gate = Gate()
+    with Sessions(lambda: YiemAgent(echo), SlowStore()).open("a") as agent, ThreadPoolExecutor() as pool:
+        ask_agent(agent, "a")
+        rewound = pool.submit(rewind_agent, agent)
+        gate.reached()
+        ticket = prompt_agent(agent, "b")
+        assert not agent.state.active_run  # no run begins in the middle of a rewind
+        stop_agent(agent, timeout=0.01)
+        with pytest.raises(AgentStoppedError):
+            take_response(ticket, WAIT)
+        gate.open()
+        assert rewound.result(WAIT).text == "a"
+
+
+def test_a_log_handler_may_use_the_agent_from_another_thread():
+    class Handler(logging.Handler):
+        def emit(self, record):
+            with ThreadPoolExecutor() as pool:
+                answers.append(pool.submit(take_response, agent, WAIT).result(WAIT).text)
+
+    agent, answers, logger = YiemAgent(echo), [], logging.getLogger("yiemagent")
+    fill_output(agent)
+    logger.addHandler(handler := Handler())
+    try:
+        prompt_agent(agent, "held back, with a warning")
+    finally:
+        logger.removeHandler(handler)
+    assert answers == ["re: 0"]
+
+
+def test_a_message_fails_clearly_when_no_thread_can_be_started(monkeypatch):
+    def refuse(thread):
+        raise RuntimeError("can't start new thread")
+
+    agent = YiemAgent(echo)
+    with monkeypatch.context() as patch:
+        patch.setattr(threading.Thread, "start", refuse)
+        ticket = prompt_agent(agent, "a")
+    with pytest.raises(AgentError, match="can't start new thread"):
+        take_response(ticket, WAIT)
+    assert take_response(prompt_agent(agent, "b"), WAIT).text == "re: b"

@@ -1,4 +1,6 @@
 import json
+import subprocess
+import sys
 
 import attrs
 import pytest
@@ -32,7 +34,9 @@ from yiemagent import (
     rewind_agent,
     take_response,
 )
+from yiemagent.sessions import MemoryStore, Sessions
 from yiemagent.testing import ScriptedModel, tool_call
+from yiemagent.web import sse
 
 PRICED = LLMModel("m", cost=ModelCost(input=1_000_000, output=2_000_000))
 AT_ONCE = Retry(max_delay=0)
@@ -365,3 +369,42 @@ async def coroutine(request): ...
 def test_a_bad_setting_is_refused_by_name(arguments, words):
     with pytest.raises(TypeError, match=words):
         YiemAgent(**{"llm_call": echo} | arguments)
+
+
+@pytest.mark.parametrize(("depth", "is_kept"), [(400, True), (900, False), (5000, False)])
+def test_deep_details_never_fail_a_stored_run(depth, is_kept):
+    details = []
+    for _ in range(depth):
+        details = [details]
+    deep = tool(lambda: AgentToolResult("ran", details=details), name="deep")
+    sessions = Sessions(lambda: YiemAgent(ScriptedModel(tool_call("deep"), "ok"), tools=[deep]), MemoryStore())
+    assert b"run_end" in b"".join(sse(sessions.stream("a", "go"), tool_details=True))
+    result = sessions.history("a")[2]
+    assert (result.text, result.details) == ("ran", details if is_kept else "<list>")
+
+
+@pytest.mark.skipif(
+    (3, 12) <= sys.version_info < (3, 12, 3), reason="these start no thread once the main one has ended"
+)
+def test_a_parallel_batch_runs_after_the_main_thread_has_returned():
+    program = """
+import threading
+from yiemagent import YiemAgent, ask_agent
+from yiemagent.sessions import MemoryStore, Sessions
+from yiemagent.web import sse
+from yiemagent.testing import ScriptedModel, tool_call
+
+together = threading.Barrier(2)
+
+def meet() -> str:
+    together.wait(20)
+    return "met"
+
+def work():
+    threading.main_thread().join()
+    model = ScriptedModel([tool_call("meet"), tool_call("meet")], "done")
+    print(*[each.text for each in ask_agent(YiemAgent(model, tools=[meet], parallel_tool_execute=True), "go").messages])
+
+threading.Thread(target=work).start()
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True, timeout=60) == "go  met met done\n"

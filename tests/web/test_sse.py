@@ -3,11 +3,12 @@ import json
 import attrs
 import pytest
 
+import yiemagent
 from tests.support.agents import Gate, add, roles
 from yiemagent import AgentToolResult, Event, RunContext, YiemAgent, stream_agent, tool
 from yiemagent.sessions import MemoryStore, Sessions
 from yiemagent.testing import ScriptedModel, tool_call
-from yiemagent.web import sse
+from yiemagent.web import SHOWN, sse
 
 
 def read(body):
@@ -73,3 +74,9 @@ def test_closing_the_body_aborts_the_run_saves_it_valid_and_frees_the_lease(fram
     body.close()
     with sessions.open("s", timeout=0) as agent:
         assert roles(agent) == saved
+
+
+def test_each_event_of_the_library_has_a_rule_for_browsers():
+    """An event with no rule would go out whole, as the application's own do."""
+    exported = [getattr(yiemagent, name) for name in yiemagent.__all__]
+    assert {each for each in exported if isinstance(each, type) and issubclass(each, Event)} == set(SHOWN)

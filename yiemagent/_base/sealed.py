@@ -1,10 +1,9 @@
 """JSON fields that their readers cannot alter."""
 
-import json
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from .jsonable import to_json
+from .jsonable import from_json, to_json
 
 C = TypeVar("C", bound=type)
 
@@ -19,6 +18,8 @@ class Sealed:
 
 
 class _SealableSlot:
+    """Takes the place of a slot's descriptor. Reading a sealed value parses its text anew."""
+
     def __init__(self, slot: Any) -> None:
         self.slot = slot
 
@@ -28,7 +29,7 @@ class _SealableSlot:
         value = self.slot.__get__(instance)
         if type(value) is not Sealed:
             return value
-        return {} if value is _EMPTY else json.loads(value.text)
+        return {} if value is _EMPTY else from_json(value.text)
 
     def __set__(self, instance: object, value: Any) -> None:
         self.slot.__set__(instance, value)

@@ -14,19 +14,32 @@ So the library keeps three rules:
 
 import queue
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from .fork import this_process
 
 T = TypeVar("T")
+Y = TypeVar("Y")
 
 
 def guarded(work: Callable[[], T], clean_up: Callable[[], object]) -> T:
     """As `try: return work()` with `finally: clean_up()`, but a clean-up that is interrupted is run once more."""
     try:
         return work()
+    finally:
+        try:
+            clean_up()
+        except BaseException:
+            clean_up()
+            raise
+
+
+def guarded_generator(work: Generator[Y, None, T], clean_up: Callable[[], object]) -> Generator[Y, None, T]:
+    """`guarded` for a generator. Once this has started, it also cleans up if it is closed or dropped."""
+    try:
+        return (yield from work)
     finally:
         try:
             clean_up()

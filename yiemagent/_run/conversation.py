@@ -1,12 +1,20 @@
-"""A conversation, and the steps that change it. A store keeps the steps, and loading applies them again."""
+"""A conversation in memory.
 
-from typing import Any, Protocol
+Every change is a `Step`. A store keeps the steps, and loading applies them again, so there is no second path to get
+wrong. There is one writer at a time: the active run, or a rewind while there is none. Readers on other threads need
+no lock, because a step is applied to a copy of the state, which then replaces the old one in a single assignment. For
+the same reason an interrupt cannot leave half a step behind.
+"""
 
-from attrs import define
+from copy import copy
+from typing import Protocol
 
+from attrs import define, evolve, field, frozen
+
+from .._base.fork import Process
 from ..limits import REMEMBERED_REQUESTS
 from ..messages import AgentToolCall, Message, ToolResultMessage, calls_of, sealed
-from ..models import NO_USAGE, add_costs
+from ..models import NO_USAGE, LLMUsage, add_costs
 from ..results import PendingCall, Response
 from ..run import AbortSignal
 from ..tools._lifecycle import MAY_HAVE_RUN, NOT_RUN
@@ -17,15 +25,17 @@ from .window import WindowFacts
 class Journal(Protocol):
     """Where a stored conversation's steps go."""
 
-    def write(self, step: Step) -> None:
-        """Returns once the step is safe. If it raises, the run fails and starts no further tool."""
+    def save(self) -> None:
+        """Store the conversation's `unsaved` steps. If this raises, the run fails and starts no further tool."""
 
-    def watch(self, signal: AbortSignal) -> None:
-        """A run begins, and this is its signal."""
+    def run_begins(self, signal: AbortSignal) -> None:
+        """A run is starting, and this is its signal."""
 
 
-@define
+@frozen
 class Request:
+    """What is remembered of one `request_id`, so that a repeat can be recognised and answered."""
+
     fingerprint: str
     answer: Answer | None = None
     end: int = 0  # the position after its run's messages, which may since have been rewound or forgotten
@@ -48,89 +58,59 @@ def error_result(call: AgentToolCall, text: str) -> ToolResultMessage:
     return sealed(ToolResultMessage(call.id, call.name, text, is_error=True))
 
 
-class Conversation:
-    """One writer at a time: the active run. Readers need no lock, as what they read is replaced and never changed."""
+@define(slots=False, eq=False)
+class ConversationState:
+    """What the steps so far add up to. `apply` replaces a field's value and never alters it, so copies can share."""
 
-    def __init__(self, messages: tuple[Message, ...] = (), session_id: str | None = None) -> None:
-        self.messages = messages
-        self.session_id = session_id
-        self.forgotten = 0
-        self.usage = NO_USAGE
-        self.cost: float | None = None
-        self.summary: Summary | None = None
-        self.window: WindowFacts | None = None
-        # The last reply's calls, until each has its result. The results then enter `messages` together, in order.
-        self.open_calls: tuple[AgentToolCall, ...] = ()
-        self._started: set[str] = set()
-        self._results: dict[str, Message] = {}
-        self.pause: Pause | None = None
-        self.requests: dict[str, Request] = {}
-        # Requests of the last exchange whose runs failed part way: a repeat goes on from there.
-        self.unanswered: tuple[str, ...] = ()
-        self.most_requests: int | None = REMEMBERED_REQUESTS
-        self.journal: Journal | None = None
-        # Why the agent was stopped. It is kept here so that a forked child inherits it.
-        self.stopped: str | None = None
+    session_id: str | None = None
+    messages: tuple[Message, ...] = ()
+    # Users' messages that the model has not answered yet. They enter `messages` in the same step as its reply, so a
+    # run that fails before then leaves no trace. They are not stored.
+    staged: tuple[Message, ...] = ()
+    staged_in: Process | None = None
+    step_count: int = 0
+    forgotten: int = 0  # how many of the oldest messages have left memory
+    usage: LLMUsage = NO_USAGE
+    cost: float | None = None
+    summary: Summary | None = None
+    window: WindowFacts | None = None
+    # The last reply's calls, until each has its result. The results then enter `messages` together, in order.
+    open_calls: tuple[AgentToolCall, ...] = ()
+    started: frozenset[str] = frozenset()
+    results: dict[str, Message] = field(factory=dict)
+    pause: Pause | None = None
+    requests: dict[str, Request] = field(factory=dict)
+    max_requests: int | None = REMEMBERED_REQUESTS
+    # The ids of requests in the last exchange that have no answer yet. A repeat of one goes on from where it failed.
+    unanswered: tuple[str, ...] = ()
 
     @property
     def length(self) -> int:
+        """The position after the last message."""
         return self.forgotten + len(self.messages)
 
     @property
+    def with_staged(self) -> tuple[Message, ...]:
+        """The history as readers see it. A forked child leaves out what a run in its parent had staged."""
+        return self.messages + self.staged if self.staged_in and self.staged_in.is_current else self.messages
+
+    @property
     def unfinished_calls(self) -> list[AgentToolCall]:
-        return [call for call in self.open_calls if call.id not in self._results]
+        return [call for call in self.open_calls if call.id not in self.results]
 
     @property
     def pending(self) -> tuple[PendingCall, ...]:
-        pause, calls = self.pause, {call.id: call for call in self.open_calls}
-        waiting = pause.pending.items() if pause else ()
+        calls = {call.id: call for call in self.open_calls}
+        waiting = self.pause.pending.items() if self.pause else ()
         return tuple(PendingCall(key, self.session_id, calls[call_id]) for key, call_id in waiting if call_id in calls)
+
+    def since(self, position: int) -> tuple[Message, ...]:
+        return self.messages[max(position - self.forgotten, 0) :]
 
     def interrupted_results(self) -> tuple[Message, ...]:
         """Results for the calls that an abort or a crash left open. Calls that wait for approval stay open."""
         calls = () if self.pause else self.unfinished_calls
-        return tuple(error_result(call, MAY_HAVE_RUN if call.id in self._started else NOT_RUN) for call in calls)
-
-    def close_interrupted_calls(self) -> None:
-        if self.open_calls and (results := self.interrupted_results()):
-            self.commit(Step(results=results))
-
-    def commit(self, step: Step) -> None:
-        """Memory first, so that it stays valid when saving fails."""
-        self.apply(step)
-        if self.journal is not None:
-            self.journal.write(step)
-
-    def apply(self, step: Step) -> None:
-        if step.rewind_to is not None:
-            self._rewind(step.rewind_to)
-        if step.begin is not None:
-            self._begin(step.begin)
-        if step.messages:
-            self._open_batch(calls_of(step.messages[-1]))
-            self.messages += step.messages
-        if step.started is not None:
-            self._started.add(step.started)
-            self.pause = None
-        if step.results:
-            self._add_results(step.results)
-        if step.pause is not None:
-            self.pause = step.pause
-        if step.answer is not None:
-            for request_id in self.unanswered:
-                if request := self.requests.get(request_id):
-                    request.answer, request.end, request.pending = step.answer, self.length, self.pending
-            self.unanswered = ()
-        if step.forget_to is not None and step.forget_to > self.forgotten:
-            self.messages, self.forgotten = self.since(step.forget_to), step.forget_to
-        self.summary = step.summary or self.summary
-        self.window = step.window or self.window
-        if step.usage is not NO_USAGE:
-            self.usage += step.usage
-        self.cost = add_costs(self.cost, step.cost)
-
-    def since(self, position: int) -> tuple[Message, ...]:
-        return self.messages[max(position - self.forgotten, 0) :]
+        return tuple(error_result(call, MAY_HAVE_RUN if call.id in self.started else NOT_RUN) for call in calls)
 
     def first_response(self, request_id: str | None) -> Response | None:
         """The response again, if this request has had one."""
@@ -142,18 +122,37 @@ class Conversation:
         response.replayed = True
         return response
 
-    def never_started(self, call_id: str) -> None:
-        self._started.discard(call_id)
+    def apply(self, step: Step) -> None:
+        if step.rewind_to is not None:
+            self._rewind(step.rewind_to)
+        if step.begin is not None:
+            self._begin(step.begin)
+        if step.messages:
+            self._open_batch(calls_of(step.messages[-1]))
+            self.messages, self.staged = self.messages + step.messages, ()
+        if step.started is not None:
+            self.started, self.pause = self.started | {step.started}, None
+        if step.results:
+            self._add_results(step.results)
+        self.pause = step.pause or self.pause
+        if step.answer is not None:
+            self._answer(step.answer)
+        if step.forget_to is not None and step.forget_to > self.forgotten:
+            self.messages, self.forgotten = self.since(step.forget_to), step.forget_to
+        self.summary = step.summary or self.summary
+        self.window = step.window or self.window
+        self.usage += step.usage
+        self.cost = add_costs(self.cost, step.cost)
+        self.step_count += 1
 
     def _open_batch(self, calls: tuple[AgentToolCall, ...]) -> None:
-        self.open_calls, self._started, self._results, self.pause = calls, set(), {}, None
+        self.open_calls, self.started, self.results, self.pause = calls, frozenset(), {}, None
 
-    def _add_results(self, results: tuple[Any, ...]) -> None:
+    def _add_results(self, results: tuple[Message, ...]) -> None:
         self.pause = None
-        for result in results:
-            self._results[result.tool_call_id] = result
-        if len(self._results) >= len(self.open_calls):
-            self.messages += tuple([self._results[call.id] for call in self.open_calls])
+        self.results = self.results | {each.tool_call_id: each for each in results if each.role == "tool"}
+        if len(self.results) >= len(self.open_calls):
+            self.messages += tuple(self.results[call.id] for call in self.open_calls)
             self._open_batch(())
 
     def _begin(self, begin: Begin) -> None:
@@ -161,18 +160,54 @@ class Conversation:
             self.unanswered = ()
         if begin.request_id is not None and begin.request_id not in self.unanswered:
             self.unanswered += (begin.request_id,)
-            self.requests[begin.request_id] = Request(begin.fingerprint)
-            if self.most_requests is not None and len(self.requests) > self.most_requests:
+            self.requests = self.requests | {begin.request_id: Request(begin.fingerprint)}
+            if self.max_requests is not None and len(self.requests) > self.max_requests:
                 del self.requests[next(iter(self.requests))]
+
+    def _answer(self, answer: Answer) -> None:
+        for request_id in self.unanswered:
+            if request := self.requests.get(request_id):
+                answered = Request(request.fingerprint, answer, self.length, self.pending)
+                self.requests = self.requests | {request_id: answered}
+        self.unanswered = ()
 
     def _rewind(self, position: int) -> None:
         self.messages = self.messages[: max(position - self.forgotten, 0)]
         self.forgotten = min(self.forgotten, position)
         self._open_batch(())
         self.unanswered = ()
-        for request in self.requests.values():
-            request.end = min(request.end, position)
+        self.requests = {key: evolve(each, end=min(each.end, position)) for key, each in self.requests.items()}
         if self.summary is not None and self.summary.upto > position:
             self.summary = None
         if self.window is not None:
             self.window = self.window.uncut()
+
+
+class Conversation:
+    """An agent's conversation: its present state, and the way in which steps reach a store."""
+
+    def __init__(self, state: ConversationState) -> None:
+        self.state = state
+        self.journal: Journal | None = None
+        # Steps by their number, until the journal has stored them. One that could not be stored goes before the next.
+        self.unsaved: dict[int, Step] = {}
+        # Why the agent was stopped. It is kept here, and not in the scheduler, so that a forked child inherits it.
+        self.stopped: str | None = None
+
+    def commit(self, step: Step) -> None:
+        """Apply a step, and save it if there is a store. Memory comes first, so that it stays valid if saving fails."""
+        state = copy(self.state)
+        state.apply(step)
+        if self.journal is not None:
+            self.unsaved[self.state.step_count] = step  # it counts only once the next line has run
+        self.state = state
+        if self.journal is not None:
+            self.journal.save()
+
+    def amend(self, **changes: object) -> None:
+        """Change fields of the state in memory alone."""
+        self.state = evolve(self.state, **changes)  # type: ignore[arg-type]
+
+    def close_interrupted_calls(self) -> None:
+        if results := self.state.interrupted_results():
+            self.commit(Step(results=results))

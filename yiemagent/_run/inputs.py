@@ -1,4 +1,4 @@
-"""What a run is given: the agent's settings, and one caller's order."""
+"""What one caller gives a run."""
 
 import hashlib
 from collections.abc import Mapping
@@ -10,7 +10,7 @@ from attrs import astuple, field, frozen
 from .._base.jsonable import to_json
 from ..errors import ApprovalPendingError, ConflictError
 from ..messages import AssistantMessage, UserMessage
-from .conversation import Conversation
+from .conversation import ConversationState
 from .output import OutputType, as_output_type
 
 
@@ -55,24 +55,25 @@ class RunInput:
     request_id: str | None = field(default=None, converter=_request_id)
     options: dict[str, Any] = field(default=None, converter=_options)
     decisions: dict[str, bool | str] = field(default=None, converter=_decisions)
+    fingerprint: str = field(init=False)
 
-    @property
-    def fingerprint(self) -> str:
-        """Stored with a request id, so its recipe must not change."""
+    @fingerprint.default
+    def _fingerprint(self) -> str:
+        """Tells a repeat of a request from another under the same id. It is stored, so its recipe must not change."""
         if self.request_id is None:
             return ""
         sent = sorted(self.decisions.items()) if self.message is None else [astuple(b) for b in self.message.content]
         return hashlib.sha256(to_json(sent).encode(errors="surrogatepass")).hexdigest()[:32]
 
-    def is_answered(self, conversation: Conversation) -> bool:
+    def is_answered(self, conversation: ConversationState) -> bool:
         request = conversation.requests.get(self.request_id or "")
         return request is not None and request.answer is not None
 
-    def may_pass_a_pause(self, conversation: Conversation) -> bool:
+    def may_pass_a_pause(self, conversation: ConversationState) -> bool:
         """A resume and a repeat add no message, so they need not wait for a pending decision."""
         return self.message is None or self.is_answered(conversation)
 
-    def check_message(self, conversation: Conversation) -> None:
+    def check_message(self, conversation: ConversationState) -> None:
         """Raise if the conversation cannot take this message now."""
         self.check_request_id(conversation)
         if conversation.pause is not None and not self.may_pass_a_pause(conversation):
@@ -81,7 +82,7 @@ class RunInput:
                 f"A decision is pending on: {names}. Give it with resume_agent, or drop the exchange with rewind_agent."
             )
 
-    def check_request_id(self, conversation: Conversation) -> None:
+    def check_request_id(self, conversation: ConversationState) -> None:
         request = conversation.requests.get(self.request_id or "")
         if request is not None and request.fingerprint != self.fingerprint:
             raise ConflictError(f"request_id {self.request_id!r} was used for something else. Give each its own id.")
@@ -91,7 +92,7 @@ class RunInput:
                 "Sending it again could repeat what it did: check that, then send it under a new id."
             )
 
-    def check_decisions(self, conversation: Conversation) -> None:
+    def check_decisions(self, conversation: ConversationState) -> None:
         """Raise if this is a resume that does not fit what is pending. A repeat's decisions were used already."""
         if self.message is not None or self.request_id in conversation.requests:
             return

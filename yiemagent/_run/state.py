@@ -1,224 +1,212 @@
-"""The record of one run: what it wrote, spent and announced, and its one outcome."""
+"""The state of one run: what it has saved and spent, and its one outcome.
+
+Theory of operation
+
+A run is open until someone calls `end`, and ended from then on. While it is open, its own thread changes the
+conversation through `commit`. Usually that thread also ends it, with the value that `Run.steps` returns.
+
+But Python cannot kill a thread, and the run's thread may be stuck in user code, or be a stream that nobody reads. So
+any thread may call `end`: a timer after an abort, or a caller of `stop_agent`. The first call decides the outcome,
+gives each open tool call a result, and sends the closing events. If the run's own thread wakes up later, `commit`
+raises and its events are dropped, so it cannot disturb the run that has taken its place.
+
+The state's lock makes `commit` and `end` exclude each other, and the store is called under it. Events are sent outside
+it, under the sinks' lock. A sink may end the run, so the order is the sinks' lock first, and then this one. The
+scheduler's lock is never held while either is taken.
+"""
 
 import os
 import threading
-from collections import deque
-from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
+
+from attrs import frozen
 
 from .._base.fork import this_process
 from .._base.logs import log
-from ..errors import AbortedError, AgentError
-from ..events import (
-    ErrorEvent,
-    Event,
-    RunEndEvent,
-    RunStartEvent,
-    ToolExecEndEvent,
-    ToolExecStartEvent,
-    ToolExecUpdateEvent,
-    TurnEndEvent,
-    TurnStartEvent,
-)
+from ..errors import AbortedError, AgentError, describe
 from ..messages import Message
 from ..models import NO_USAGE, LLMUsage, add_costs
 from ..results import AgentToolResult, Response
-from ..run import AbortSignal, RunContext
+from ..run import AbortSignal, RunContext, state_in
 from ..tools._execution import Execution
 from ..tools._lifecycle import MAY_HAVE_RUN
 from .conversation import Conversation, response_of
+from .emitter import Emitter
 from .settings import Settings
 from .steps import Answer, Begin, Pause, Step
 from .window import WindowFacts
 
 FORKED = "This run belongs to the parent process, and the fork left it there. Send the message again."
 
+# A step with one of these parts shows that the run has done something, so it also records that the run began.
+_PROGRESS = frozenset(("messages", "started", "results", "answer"))
 
-class Sink:
-    """An agent's observers, called one event at a time. Nothing that they do can fail a run."""
 
-    def __init__(self, observers: tuple[Callable[..., object], ...]) -> None:
-        self.observers = observers
-        self.lock = threading.RLock()
+@frozen
+class Conclusion:
+    """What a run has arrived at, before it is saved."""
 
-    def send(self, event: Event, run: RunContext) -> None:
-        with self.lock:
-            for observe in self.observers:
-                try:
-                    observe(event, run=run)
-                except (Exception, SystemExit) as error:
-                    if isinstance(error, SystemExit) and threading.current_thread() is threading.main_thread():
-                        raise  # it may be a signal handler's, and the process is to end
-                    log.exception("event_sink raised on %s; the run goes on", type(event).__name__)
+    text: str
+    stop_reason: str
+    message: Message | None = None  # the answer, for the history
+    output: Any = None
+    pause: Pause | None = None
+
+
+Outcome: TypeAlias = Response | AgentError
+Ending: TypeAlias = Conclusion | Outcome
 
 
 class RunState:
-    """Any thread may end the run. From then on its own thread, which may be stuck in user code, changes nothing."""
-
-    def __init__(
-        self, settings: Settings, conversation: Conversation, sink: Sink, deps: Any, *, streaming: bool
-    ) -> None:
+    def __init__(self, settings: Settings, conversation: Conversation, deps: Any, *, streaming: bool) -> None:
         self.settings = settings
         self.conversation = conversation
         self.signal = AbortSignal()
-        self.ids: dict[str, Any] = {"run_id": os.urandom(8).hex(), "session_id": conversation.session_id}
-        self.context = RunContext(deps=deps, signal=self.signal, event_sink=self.emit, _ledger=self, **self.ids)
-        self.outcome: Response | AgentError | None = None
+        self.events = Emitter(settings.sinks, streaming=streaming)
+        self.context = self.events.run = RunContext(
+            deps=deps,
+            signal=self.signal,
+            run_id=os.urandom(8).hex(),
+            session_id=conversation.state.session_id,
+            event_sink=self.events.emit,
+            _state=self,
+        )
+        self.outcome: Outcome | None = None
         self.usage = NO_USAGE
         self.cost: float | None = None
-        # Users' messages enter the conversation with the model's next reply, so a failure before it leaves no trace.
-        self.staged: tuple[Message, ...] = ()
+        self.first = 0  # the position of the run's first message
+        self.executions: list[Execution] = []  # the calls that are running on other threads
+        # Scratch space for context steps, which are shared among runs and so can keep nothing themselves.
+        self.memo: dict[object, Any] = {}
+        # These need no record of their own, and are saved with the next step.
         self.begin: Begin | None = None
         self.window: WindowFacts | None = None
-        self.first = 0
-        # Scratch space for context steps, which are shared among runs and so keep nothing themselves.
-        self.memo: dict[object, Any] = {}
-        self.executions: list[Execution] = []
-        # For a stream: the events that it has yet to yield, and what to call when one more comes.
-        self.events: deque[Event] | None = deque() if streaming else None
-        self.wake: Callable[[], None] | None = None
-        self.observed = streaming or bool(sink.observers)
-        self._process = this_process()
-        self._sink = sink
+        self._unsaved_usage = NO_USAGE
+        self._unsaved_cost: float | None = None
+        self.process = this_process()
         self._lock = threading.RLock()
-        self._unsaved: tuple[LLMUsage, float | None] = (NO_USAGE, None)
-        self._open: dict[object, Event] = {}
-        self._announced = False
 
     @property
     def messages(self) -> tuple[Message, ...]:
-        """The history with the staged messages. No lock: a reader must not wait for a store."""
-        return self.conversation.messages + self.staged
+        """The history, with the messages that the model has yet to answer."""
+        return self.conversation.state.with_staged
 
     def open(self) -> None:
         with self._lock:
-            if self.outcome is None:
-                self.conversation.close_interrupted_calls()  # those of a run that a fork left in the parent
-                self.first = self.conversation.length
-                if self.conversation.journal is not None:
-                    self.conversation.journal.watch(self.signal)
+            self._check_open()
+            # In a forked child, the parent's run may have left these behind.
+            self.conversation.amend(staged=())
+            self.conversation.close_interrupted_calls()
+            self.first = self.conversation.state.length
+            if self.conversation.journal is not None:
+                self.conversation.journal.run_begins(self.signal)
 
     def check_process(self) -> None:
         """A forked child can inherit a run in progress: a suspended stream, or under gevent any run."""
-        if self._process != this_process():
+        if not self.process.is_current:
             raise AbortedError(FORKED)
+
+    def _check_open(self) -> None:
+        if self.outcome is not None:
+            raise AbortedError("The run has already ended.")
+
+    def stage(self, *messages: Message) -> None:
+        """Add users' messages to what the model is sent. They are saved together with its next reply."""
+        with self._lock:
+            self._check_open()
+            self.conversation.amend(staged=self.conversation.state.staged + messages, staged_in=self.process)
 
     def spend(self, usage: LLMUsage, cost: float | None = None) -> None:
         with self._lock:
             self.usage += usage
             self.cost = add_costs(self.cost, cost)
-            self._unsaved = (self._unsaved[0] + usage, add_costs(self._unsaved[1], cost))
+            self._unsaved_usage += usage
+            self._unsaved_cost = add_costs(self._unsaved_cost, cost)
 
     def commit(self, **parts: Any) -> None:
-        """Write one step, with all that has waited for one."""
+        """Save a `Step` with these parts. Staged messages and usage that is not saved yet go into the same record."""
         self.check_process()
         with self._lock:
-            if self.outcome is not None:
-                raise AbortedError("The run has already ended.")
+            self._check_open()
             if "messages" in parts:
-                parts["messages"], self.staged = self.staged + parts["messages"], ()
-            if not parts.keys().isdisjoint(("messages", "started", "results", "answer")):
+                parts["messages"] = self.conversation.state.staged + parts["messages"]
+            if not _PROGRESS.isdisjoint(parts):
                 parts["begin"], self.begin = self.begin, None
-            if self.window is not None and self.window != self.conversation.window:
+            if self.window is not None and self.window != self.conversation.state.window:
                 parts["window"] = self.window
-            (usage, cost), self._unsaved = self._unsaved, (NO_USAGE, None)
-            self.conversation.commit(Step(usage=usage, cost=cost, **parts))
+            step = Step(usage=self._unsaved_usage, cost=self._unsaved_cost, **parts)
+            self._unsaved_usage, self._unsaved_cost = NO_USAGE, None
+            self.conversation.commit(step)
 
     def record_start(self, call_id: str) -> None:
-        """A call may run only once this has returned."""
+        """A call may run only once this has returned, so that a crash can never lead to its running twice."""
         with self._lock:
             try:
                 self.commit(started=call_id)
             except Exception:
-                if self.outcome is None:
-                    self.conversation.never_started(call_id)
+                if self.outcome is None:  # we know that it will not run, and its result should say so
+                    self.conversation.amend(started=self.conversation.state.started - {call_id})
                 raise
 
-    def succeed(
-        self, text: str, stop_reason: str, *messages: Message, output: Any = None, pause: Pause | None = None
-    ) -> None:
-        conversation = self.conversation
-        with self._lock:
-            answer = Answer(self.context.run_id, text, stop_reason, self.usage, self.cost, self.first)
-            self.commit(answer=answer, pause=pause, **({"messages": messages} if messages else {}))
-            self.outcome = response = response_of(answer, conversation.since(self.first), conversation.pending)
-            response.output = output
-        self._announce()
-
-    def replay(self, response: Response) -> None:
-        with self._lock:
-            self.outcome = response if self.outcome is None else self.outcome
-        self._announce()
-
-    def fail(self, error: AgentError, *, patience: float = -1) -> None:
-        """End the run, unless it has ended. `patience` bounds the wait for a sink that is stuck."""
-        if self._process != this_process():
-            return
+    def end(self, ending: Ending, *, patience: float | None = None) -> Outcome:
+        """End the run so, unless it has ended, and return its outcome. `patience` bounds the wait for a stuck sink."""
+        if not self.process.is_current:
+            return AbortedError(FORKED)
         with self._lock:
             if self.outcome is None:
-                self.staged = ()
-                results = self.conversation.interrupted_results()
-                try:
-                    if results or self._unsaved[0] != NO_USAGE:
-                        self.commit(**({"results": results} if results else {}))
-                except Exception as failure:
-                    log.warning("Could not save the end of a failed run: %s", failure)
-                error.run_id, error.usage, error.cost = self.context.run_id, self.usage, self.cost
-                self.outcome = error
-        self._announce(patience)
+                self.outcome = self._save(ending)
+        self.events.close(self.outcome, self._recorded_result, patience)
+        return self.outcome
 
-    def emit(self, event: Event) -> None:
-        if not self.observed:
-            return
-        with self._sink.lock:
-            if self.outcome is None and self._is_current(event):
-                self._send(event)
+    def _save(self, ending: Ending) -> Outcome:
+        if isinstance(ending, Conclusion):
+            try:
+                return self._save_answer(ending)
+            except Exception as error:
+                ending = as_agent_error(error)
+        return self._save_failure(ending) if isinstance(ending, AgentError) else ending
 
-    def _is_current(self, event: Event) -> bool:
-        """An abandoned tool may go on reporting after its end was announced."""
-        return type(event) is not ToolExecUpdateEvent or not event.tool_call_id or event.tool_call_id in self._open
+    def _save_answer(self, conclusion: Conclusion) -> Response:
+        answer = Answer(self.context.run_id, conclusion.text, conclusion.stop_reason, self.usage, self.cost, self.first)
+        messages = {"messages": (conclusion.message,)} if conclusion.message else {}
+        self.commit(answer=answer, pause=conclusion.pause, **messages)
+        state = self.conversation.state
+        response = response_of(answer, state.since(self.first), state.pending)
+        response.output = conclusion.output
+        return response
 
-    def _send(self, event: Event) -> None:
-        match event:
-            case ToolExecStartEvent():
-                self._open[event.tool_call_id] = event
-            case ToolExecEndEvent():
-                self._open.pop(event.tool_call_id, None)
-            case TurnStartEvent() | RunStartEvent():
-                self._open[type(event)] = event
-            case TurnEndEvent():
-                self._open.pop(TurnStartEvent, None)
-        if self.events is not None:
-            self.events.append(event)
-            if wake := self.wake:
-                wake()
-        self._sink.send(event, self.context)
-
-    def _announce(self, patience: float = -1) -> None:
-        """Give every start its end."""
-        if not self.observed or not self._sink.lock.acquire(timeout=patience):
-            return
+    def _save_failure(self, error: AgentError) -> AgentError:
+        self.signal.abort(error)  # tools on other threads must hear of it
+        self.conversation.amend(staged=())
         try:
-            if self._announced:
-                return
-            self._announced = True
-            if RunStartEvent not in self._open:  # it was ended before it began
-                self._send(RunStartEvent(**self.ids))
-            for start in list(self._open.values()):
-                if isinstance(start, ToolExecStartEvent):
-                    result = self._recorded_result(start.tool_call_id)
-                    self._send(ToolExecEndEvent(start.tool_call_id, start.tool_name, result, True, **self.ids))
-                elif isinstance(start, TurnStartEvent):
-                    self._send(TurnEndEvent(start.turn, start.model, stop_reason="error", **self.ids))
-            if isinstance(self.outcome, AgentError):
-                self._send(ErrorEvent(self.outcome, **self.ids))
-                self._send(RunEndEvent(error=self.outcome, **self.ids))
-            else:
-                self._send(RunEndEvent(self.outcome, **self.ids))
-        finally:
-            self._sink.lock.release()
+            if results := self.conversation.state.interrupted_results():
+                self.commit(results=results)
+            elif self._unsaved_usage != NO_USAGE:
+                self.commit()
+        except Exception as failure:
+            log.warning("Could not save the end of a failed run: %s", failure)
+        error.run_id, error.usage, error.cost = self.context.run_id, self.usage, self.cost
+        return error
 
     def _recorded_result(self, call_id: str) -> AgentToolResult:
-        messages = reversed(self.conversation.since(self.first))
-        found = next((each for each in messages if getattr(each, "tool_call_id", None) == call_id), None)
+        messages = reversed(self.conversation.state.since(self.first))
+        found = next((each for each in messages if each.role == "tool" and each.tool_call_id == call_id), None)
         return AgentToolResult(found.content if found else MAY_HAVE_RUN, is_error=True)
+
+
+def state_of(run: RunContext | None) -> RunState | None:
+    """None outside an agent's run, as in a unit test."""
+    state: RunState | None = state_in(run) if run else None
+    return state
+
+
+def as_agent_error(error: BaseException) -> AgentError:
+    """The error that a run ends in, when `error` was raised inside it."""
+    if isinstance(error, AgentError):
+        return error
+    if isinstance(error, Exception):
+        wrapped = AgentError(f"The run failed: {describe(error)}")
+    else:
+        wrapped = AbortedError(f"The run was interrupted by {describe(error)}.")
+    wrapped.__cause__ = error
+    return wrapped

@@ -1,4 +1,8 @@
-"""The steps that change a conversation."""
+"""The steps that change a conversation.
+
+These classes, and the messages in them, are the stored format: change them only with a migration.
+A position counts from the first message of the conversation, also when memory no longer holds that message.
+"""
 
 from typing import Any
 
@@ -8,42 +12,39 @@ from ..messages import Message
 from ..models import NO_USAGE, LLMUsage
 from .window import WindowFacts
 
-# `Step` and its parts are a stored format: change them only with a migration.
-# Positions count from the first message ever kept, also when memory no longer holds it.
-
 
 @frozen
 class Begin:
-    """Marks the first step of a run. `fingerprint` stands for what was sent under `request_id`."""
+    """Marks the first step of a run."""
 
     request_id: str | None = None
-    fingerprint: str = ""
-    resumed: bool = False
+    fingerprint: str = ""  # a hash of what was sent under that id
+    resumed: bool = False  # whether the run goes on with the last exchange, and brings no new message
 
 
 @frozen
 class Pause:
-    """`pending` maps our ids to call ids. `decided` keeps, by call id, what an earlier round allowed or denied."""
+    """A batch that waits for a person's decision."""
 
-    pending: dict[str, str]
-    decided: dict[str, Any] = field(factory=dict)
+    pending: dict[str, str]  # from the id that the person sees, to the model's id of the call
+    decided: dict[str, Any] = field(factory=dict)  # by call id, what an earlier round allowed or denied
 
 
 @frozen
 class Answer:
-    """What a repeated request needs of the first one's response. The run's messages begin at position `first`."""
+    """How a run ended, as far as a repeat of its request needs to know."""
 
     run_id: str
     text: str
     stop_reason: str
     usage: LLMUsage
     cost: float | None
-    first: int
+    first: int  # the position of the run's first message
 
 
 @frozen
 class Summary:
-    """Stands for the messages before position `upto`."""
+    """Text that is sent in place of the messages before position `upto`."""
 
     text: str
     upto: int
@@ -53,15 +54,15 @@ class Summary:
 class Step:
     """One change, made whole or not at all. Its parts apply in this order."""
 
-    rewind_to: int | None = None
+    rewind_to: int | None = None  # drop the messages from this position on
     begin: Begin | None = None
     messages: tuple[Message, ...] = ()
-    started: str | None = None
+    started: str | None = None  # the id of a call that is about to run
     results: tuple[Message, ...] = ()
     pause: Pause | None = None
     answer: Answer | None = None
     summary: Summary | None = None
-    forget_to: int | None = None
+    forget_to: int | None = None  # the messages before this position leave memory
     window: WindowFacts | None = None
-    usage: LLMUsage = NO_USAGE
+    usage: LLMUsage = NO_USAGE  # what was spent since the step before
     cost: float | None = None

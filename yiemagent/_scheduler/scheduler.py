@@ -1,45 +1,48 @@
-"""Who runs next on an agent: its thread, and the outcome of every message.
+"""Who runs next on an agent, on which thread, and who gets the outcome.
 
-All of an agent's waiting state is here, under one lock. Threads are started, and user code is called, outside it.
+Theory of operation
+
+Each message is a `Job`. It waits in a queue, becomes the one `ActiveRun`, and is settled with an outcome:
+
+    sent -> waiting (input, follow-up) -> active -> settled -> taken (from its ticket, or from the output queue)
+
+A job from `ask_agent` or `stream_agent` waits in the same line as the rest, but runs on its caller's thread. A job from
+`prompt_agent` or `follow_up` runs on the agent's thread, which starts when there is such a job and ends when there is
+none. Timer threads abort a run at its deadline, and give up on one that ignores an abort.
+
+One lock, `_changed`, guards the queues and the active run. Only bookkeeping happens under it: no store, no user code,
+no logging and no start of a thread. Nothing else is locked while it is held, so it is the last in any lock order.
+
+Every change is followed by `_advance`, the one place that settles an ended run and chooses the next. It works from the
+state that it finds, and is safe to call at any time. So when an interrupt cuts a change short, the clean-up only has to
+call it again, and whichever thread does so finishes the work.
 """
 
-import contextvars
 import threading
-from collections import deque
 from collections.abc import Callable, Generator
-from contextlib import ExitStack
 from functools import partial
 from typing import TypeVar
 
-from .._base.cancel import deadline_after, time_left
-from .._base.fork import halt_if_forked, this_process
+from .._base.cancel import CancelScope
+from .._base.fork import this_process
 from .._base.logs import log
+from .._base.threads import Condition, call_later, guarded, guarded_generator, start_thread
 from .._run.conversation import Conversation
+from .._run.inputs import RunInput
 from .._run.settings import Settings
-from .._run.state import RunState, Sink
+from .._run.state import FORKED, Outcome, RunState, as_agent_error
 from ..errors import AbortedError, AgentBusyError, AgentError, AgentStoppedError, AgentTimeoutError, RunStoppedError
-from ..loop import Run, as_agent_error
+from ..events import Event
 from ..messages import Message
-from ..results import Response
+from .active import ActiveRun
 from .queues import Job, Lane, Queues
 
 T = TypeVar("T")
 
-# After an abort, a run on the agent's thread gets this long to return from user code before it is abandoned.
+# After an abort, a run on the agent's thread gets this many seconds to return from user code before it is given up.
 _ABORT_GRACE = 0.5
-_SINK_PATIENCE = 0.2
-
-
-class ActiveRun:
-    """The job whose turn it is, and those that joined it."""
-
-    def __init__(self, job: Job, ledger: RunState) -> None:
-        self.job = job
-        self.jobs = [job]
-        self.ledger = ledger
-        self.thread: threading.Thread | None = None
-        self.suspended = False  # a stream, between two events
-        self.timers: list[threading.Timer] = []
+_SINK_PATIENCE = 0.2  # how long giving up waits for a sink that is stuck
+_WAIT_INTERRUPTED = "The run was aborted, as the wait for it was interrupted."
 
 
 class Scheduler:
@@ -49,227 +52,333 @@ class Scheduler:
         self.settings = settings
         self.conversation = conversation
         self.process = this_process()
-        self.sink = Sink(settings.observers)
         self.active: ActiveRun | None = None
         self.last_error: str | None = None
-        self._changed = threading.Condition()
+        self._changed = Condition()
         self._queues = Queues()
-        self._asks_without_slot = 0
-        self._thread: threading.Thread | None = None
-        self._warned = False
+        self._asks_without_slot: list[Job] = []
+        self._edit: object | None = None  # stands for a rewind in progress, during which no run begins
+        self._agent_thread: threading.Thread | None = None
+        self._is_held_back = self._has_warned = False
 
-    # Sending
+    # The entry points
 
-    def send(self, job: Job, lane: Lane, timeout: float | None) -> None:
-        """Accept a job, waiting up to `timeout` for a slot."""
-        deadline, placed = deadline_after(timeout), False
-        while not placed:
-            with self._changed:
-                self.check_running()
-                job.order.check_message(self.conversation)
-                if self.active is None:
-                    job.order.check_decisions(self.conversation)
-                if job.claimed:
-                    self._refuse_deadlock()
-                placed = self._place(job, lane)
-                turn = self._advance() if placed else self._wait_for_room(job, lane, deadline)
-            self._start(turn)
+    def ask(self, given: RunInput, timeout: float | None) -> Outcome:
+        """Wait in line, and then run on this thread."""
+        job = Job(given, is_awaited=True)
+        return guarded(lambda: self._wait_to_run(job, timeout).run(), partial(self._leave, job))
 
-    def _place(self, job: Job, lane: Lane) -> bool:
-        if job.claimed and job.order.may_pass_a_pause(self.conversation):
-            self._queues.put_ahead(job)
-        elif self._has_room(job, lane):
-            self._queues.put(job, lane)
-        else:
+    def stream(self, given: RunInput, timeout: float | None) -> Generator[Event, None, Outcome]:
+        """As `ask`, but yield the run's events as they come."""
+        job = Job(given, streaming=True, is_awaited=True)
+        active = yield from guarded_generator(self._stream(job, timeout), partial(self._leave, job))
+        yield from tuple(active.state.events.unread)  # the last ones: by now the agent is free for the next message
+        return job.outcome or AbortedError(FORKED)
+
+    def submit(self, job: Job, lane: Lane, scope: CancelScope) -> None:
+        """Put a job on a queue, waiting for a slot if need be."""
+        accept = partial(self._accept, job, lane)
+        if not self._update(accept):
+            self._refuse_deadlock()
+            if not guarded(lambda: scope.wait_until(self._changed, accept), self._advance):
+                raise AgentBusyError(self._queues.why_no_room(lane))
+
+    def take(self, job: Job | None, timeout: float | None) -> Outcome:
+        """The outcome of `job`, or with None the oldest one that nobody has waited for."""
+        if not self.process.is_current:
+            return (job and job.outcome) or AbortedError(FORKED)
+        taken = job
+
+        def is_there() -> bool:
+            nonlocal taken
+            taken = taken or next(iter(self._queues.jobs("output")), None)
+            if taken is not None:
+                taken.is_awaited = True
+                if taken.outcome is not None:
+                    self._queues.remove(taken)
+                    return True
+            if self.conversation.stopped is not None and self._is_idle():
+                raise AgentStoppedError(self.conversation.stopped)
+            self._refuse_deadlock()
             return False
-        return True
 
-    def _has_room(self, job: Job, lane: Lane) -> bool:
-        return self._queues.has_room(job, lane, self.active.jobs if self.active else [])
-
-    def _wait_for_room(self, job: Job, lane: Lane, deadline: float | None) -> ActiveRun | None:
-        self._asks_without_slot += job.claimed  # an ask waits behind the queue even before it has a slot
         try:
-            if (turn := self._advance()) is None and not self._has_room(job, lane):
-                self._refuse_deadlock()
-                if not self._wait(deadline):
-                    raise AgentBusyError(self._queues.why_no_room(lane))
-            return turn
-        finally:
-            self._asks_without_slot -= job.claimed
+            if not self._update(is_there):
+                guarded(lambda: CancelScope(timeout).wait_until(self._changed, is_there), self._advance)
+        except KeyboardInterrupt:
+            self._withdraw(job)
+            raise
+        if taken is None or taken.outcome is None:
+            raise AgentTimeoutError(f"No response came in {timeout} s. {self._why_no_response()}")
+        return taken.outcome
+
+    def while_idle(self, change: Callable[[], T]) -> T:
+        """Call `change`, which may write to the store, and let no run begin until it has returned."""
+        mine = object()
+
+        def begin() -> bool:
+            self.check_running()
+            if self.active is not None:
+                raise AgentBusyError("A run is active. Wait for its response or abort it, then try again.")
+            self._edit = self._edit or mine
+            return self._edit is mine
+
+        def edit() -> T:
+            CancelScope().wait_until(self._changed, begin)
+            return change()
+
+        def end() -> None:
+            if self._edit is mine:
+                self._edit = None
+            self._advance()
+
+        return guarded(edit, end)
+
+    def abort(self, reason: AgentError) -> None:
+        if (active := self.active) is not None:
+            self._abort(active, reason)
+
+    def stop(self, why: str, *, drain: bool, timeout: float | None) -> None:
+        scope = CancelScope(timeout)
+        self.conversation.stopped = self.conversation.stopped or why
+        is_inside = self._is_inside_run()  # in which case a wait would be a wait for ourselves
+        if drain:
+            self._advance()
+            if is_inside or self._wait_until_idle(scope):
+                return
+        self._update(self._fail_waiting)
+        if (active := self.active) is not None:
+            self._abort(active, RunStoppedError(f"{why} Its run was aborted."), in_background=not is_inside)
+        if not is_inside:
+            self._wait_until_idle(scope)
 
     def check_running(self) -> None:
         if self.conversation.stopped is not None:
             raise AgentStoppedError(self.conversation.stopped)
 
-    def _inside_run(self) -> bool:
-        if self.active is None:
+    # Running on the caller's thread
+
+    def _wait_to_run(self, job: Job, timeout: float | None) -> ActiveRun:
+        scope = CancelScope(timeout)
+        self.submit(job, "input", scope)
+        scope.wait_until(self._changed, lambda: job.outcome is not None or self._run_of(job))
+        if (active := self._run_of(job)) is None:
+            late = f"The agent was busy for all of {timeout} s, so nothing was sent."
+            raise job.outcome if isinstance(job.outcome, AgentError) else AgentTimeoutError(late)
+        active.thread = threading.current_thread()
+        if (seconds := scope.time_left()) is not None:
+            reason = AgentTimeoutError(f"The run timed out after {timeout} s. Give it a longer timeout.")
+            if seconds == 0:
+                self._abort(active, reason)
+            call_later(seconds, partial(self._abort, active, reason), unless=active.released)
+        return active
+
+    def _stream(self, job: Job, timeout: float | None) -> Generator[Event, None, ActiveRun]:
+        active = self._wait_to_run(job, timeout)
+        unread = active.state.events.unread
+        try:
+            while active.advance():
+                while unread and self._suspend(active):
+                    yield unread.popleft()
+                    active.state.check_process()
+                    with self._changed:
+                        active.is_suspended, active.thread = False, threading.current_thread()
+        finally:
+            active.close()
+        return active
+
+    def _suspend(self, active: ActiveRun) -> bool:
+        """A stream is about to yield. False if it was aborted: it must then run to its end first."""
+        with self._changed:
+            active.is_suspended = not active.state.signal.aborted
+            return active.is_suspended
+
+    def _leave(self, job: Job) -> None:
+        """The caller is leaving `ask` or `stream`, with a response or without. Its job must hold nothing after this."""
+        if self.process.is_current and (active := self._update(partial(self._remove, job))):
+            self._release(active, active.close())
+
+    def _remove(self, job: Job) -> ActiveRun | None:
+        """Under the lock: take a job out of the line. Returns its run instead, if that has begun."""
+        self._asks_without_slot = [each for each in self._asks_without_slot if each is not job]
+        if (active := self._run_of(job)) is None and job.outcome is None:
+            self._settle(job, AbortedError(_WAIT_INTERRUPTED))
+        return active
+
+    # Running on the agent's thread
+
+    def _serve(self) -> None:
+        active = self._claim_run()
+        while active is not None:
+            outcome = active.run_for_sender()
+            self.process.park_if_forked()
+            if not self.process.is_current:
+                return
+            with self._changed:  # in one step, so that nobody starts a second thread for the next job
+                active.outcome = outcome
+                active = self._claim_run()
+            self._advance()
+
+    def _claim_run(self) -> ActiveRun | None:
+        """Racing senders may each start a thread for one run. The first to come here drives it, and the rest end."""
+        with self._changed:
+            self._hand_on()
+            if (active := self.active) is None or not active.is_queued or active.thread is not None:
+                return None
+            active.thread = self._agent_thread = threading.current_thread()
+            active.needs_thread = False
+            return active
+
+    def _take_prompts(self) -> list[Message]:
+        """Let the prompts at the head of the input queue join the active run."""
+        messages: list[Message] = []
+        with self._changed:
+            active = self.active
+            for job in self._queues.jobs("input"):
+                if active is None or not active.runs_on_this_thread() or active.state.signal.aborted:
+                    break
+                if job.given.message is None or not job.can_join(active.job):
+                    break
+                self._queues.remove(job)
+                active.jobs.append(job)
+                messages.append(job.given.message)
+                self._changed.notify_all()
+        return messages
+
+    # Ending early
+
+    def _abort(self, active: ActiveRun, reason: AgentError, *, in_background: bool = False) -> None:
+        """Set the run's signal. A run that may never act on that is given up: this thread or a timer ends it."""
+
+        def give_up() -> None:
+            self._release(active, active.end(active.reason_to_stop(), patience=_SINK_PATIENCE))
+
+        active.state.signal.abort(reason)
+        with self._changed:
+            is_suspended = active.is_suspended
+        if is_suspended and not in_background:  # ending it calls its sinks and its store, for however long they take
+            give_up()
+        elif is_suspended or active.is_queued:
+            call_later(0 if is_suspended else _ABORT_GRACE, give_up, unless=active.released)
+
+    def _withdraw(self, job: Job | None) -> None:
+        """Ctrl-C ended a wait, so the run that it waited for is not wanted."""
+        if active := (self._update(partial(self._remove, job)) if job else self.active):
+            self._abort(active, AbortedError(_WAIT_INTERRUPTED))
+
+    def _wait_until_idle(self, scope: CancelScope) -> bool:
+        if not scope.wait_until(self._changed, self._is_idle):
             return False
-        thread = threading.current_thread()
-        return thread is self.active.thread or any(thread is each.thread for each in self.active.ledger.executions)
+        if (thread := self._agent_thread) is not None and thread is not threading.current_thread():
+            thread.join(0.05)  # it has nothing left to do but return, unless it was abandoned
+        return True
+
+    # Moving on
+
+    def _update(self, change: Callable[[], T]) -> T:
+        """Make a change under the lock, and then let whatever can now run begin."""
+
+        def locked() -> T:
+            with self._changed:
+                return change()
+
+        return guarded(locked, self._advance)
+
+    def _release(self, active: ActiveRun, outcome: Outcome) -> None:
+        active.outcome = outcome
+        self._advance()
+
+    def _advance(self) -> None:
+        with self._changed:
+            self._hand_on()
+            active = self.active
+            must_warn = self._is_held_back and not self._has_warned
+            self._has_warned |= must_warn
+        if must_warn:
+            log.warning("The agent's output queue is full, so queued messages wait. Call take_response.")
+        if active is not None and active.needs_thread:
+            try:
+                start_thread("agent", self._serve)
+            except RuntimeError as error:  # the process is out of threads, or is exiting
+                self._release(active, active.end(as_agent_error(error)))
+            active.needs_thread = False
+
+    # The rest is called under the lock.
+
+    def _hand_on(self) -> None:
+        """If the active run has ended, give out its outcome. If the agent is free, make the next job active."""
+        self._changed.notify_all()
+        if (ended := self.active) is not None and ended.outcome is not None:
+            for job in ended.jobs:
+                self._settle(job, ended.outcome)
+            ended.released.set()
+            self.active, self.last_error = None, ended.error_message
+        if self.active is None and self._edit is None and (chosen := self._next_job()):
+            state = RunState(self.settings, self.conversation, chosen.given.deps, streaming=chosen.streaming)
+            self.active = ActiveRun(chosen, state, self._take_prompts)
+        if self.active is not None:
+            self._queues.remove(self.active.job)  # last, so that an interrupt cannot lose the job
+
+    def _next_job(self) -> Job | None:
+        waiting, state, is_draining = self._queues.waiting(), self.conversation.state, bool(self.conversation.stopped)
+        if state.pause is not None:
+            waiting = [job for job in waiting if job.given.may_pass_a_pause(state)]
+            if not waiting and is_draining:  # no decision can come any more
+                self._fail_waiting()
+        # While responses lie untaken, no more are paid for, unless somebody is waiting for the line to move.
+        is_wanted = is_draining or self._asks_without_slot or any(job.is_awaited for job in self._queues.waiting())
+        self._is_held_back = bool(waiting) and self._queues.is_full("output") and not is_wanted
+        return waiting[0] if waiting and not self._is_held_back else None
+
+    def _accept(self, job: Job, lane: Lane) -> bool:
+        """Put a job in line. False if there is no room, and an error if the conversation cannot take it."""
+        if job.is_accepted:
+            return True
+        self.check_running()
+        state = self.conversation.state
+        job.given.check_message(state)
+        if self.active is None:
+            job.given.check_decisions(state)
+        if job.is_awaited:
+            self._refuse_deadlock()
+        if job.is_awaited and job.given.may_pass_a_pause(state):
+            self._queues.put_ahead(job)
+        elif self._queues.has_room(job, lane, self.active.jobs if self.active else []):
+            self._queues.put(job, lane)
+        else:
+            if job.is_awaited and job not in self._asks_without_slot:
+                self._asks_without_slot.append(job)
+            return False
+        job.is_accepted = True
+        return True
+
+    def _settle(self, job: Job, outcome: Outcome) -> None:
+        job.outcome, job.context, job.scope = outcome, None, None
+        self._queues.remove(job)
+        if not job.is_awaited:
+            self._queues.put(job, "output")
+
+    def _fail_waiting(self) -> None:
+        for job in self._queues.waiting():
+            self._settle(job, AgentStoppedError(f"{self.conversation.stopped} This message was not sent."))
+
+    def _run_of(self, job: Job) -> ActiveRun | None:
+        active = self.active
+        return active if active is not None and job in active.jobs else None
+
+    def _is_idle(self) -> bool:
+        return self.active is None and self._edit is None and not self._queues.waiting()
+
+    def _is_inside_run(self) -> bool:
+        active = self.active
+        return active is not None and active.runs_on_this_thread()
 
     def _refuse_deadlock(self) -> None:
-        if self._inside_run():
+        if self._is_inside_run():
             raise AgentBusyError(
                 "This thread is inside the agent's own run (in a tool, a hook or an open stream), so waiting on the "
                 "agent would deadlock. Finish or close the stream, use follow_up without waiting, or use another agent."
             )
-
-    def _wait(self, deadline: float | None) -> bool:
-        """Wait for any change. False if the deadline has passed."""
-        if (left := time_left(deadline)) == 0:
-            return False
-        self._changed.wait(left)
-        return True
-
-    # Choosing and running
-
-    def _advance(self) -> ActiveRun | None:
-        """Give the next job its turn, if the agent is free. Returns it if it needs the agent's thread."""
-        if self.active is not None or not (waiting := self._queues.waiting()):
-            return None
-        if self.conversation.pause is not None:
-            waiting = [job for job in waiting if job.order.may_pass_a_pause(self.conversation)]
-            if not waiting:
-                if self.conversation.stopped is not None:
-                    self._fail_waiting()
-                return None
-        if self._queues.full("output") and not self._someone_waits():
-            if not self._warned:
-                self._warned = True
-                log.warning("The agent's output queue is full, so queued messages wait. Call take_response.")
-            return None
-        self._unlist(job := waiting[0])
-        ledger = RunState(self.settings, self.conversation, self.sink, job.order.deps, streaming=job.streaming)
-        self.active = ActiveRun(job, ledger)
-        self._changed.notify_all()
-        return None if job.context is None else self.active
-
-    def _someone_waits(self) -> bool:
-        draining = self.conversation.stopped is not None
-        return draining or self._asks_without_slot > 0 or any(job.claimed for job in self._queues.waiting())
-
-    def _unlist(self, job: Job) -> bool:
-        self._changed.notify_all()
-        return self._queues.remove(job)
-
-    def _start(self, turn: ActiveRun | None) -> None:
-        while turn is not None:
-            thread = threading.Thread(target=self._serve, args=([turn],), name="yiemagent-agent", daemon=True)
-            try:
-                thread.start()
-            except RuntimeError as error:  # the process is out of threads, or is exiting
-                turn.ledger.fail(as_agent_error(error))
-                turn = self._hand_on(turn)
-            else:
-                self._thread, turn = thread, None
-
-    def _serve(self, first: list[ActiveRun]) -> None:
-        turn: ActiveRun | None = first.pop()  # a thread keeps its arguments, and they would keep the run's deps
-        while turn is not None:
-            turn.thread = threading.current_thread()
-            context = turn.job.context or contextvars.Context()
-            context.copy().run(self._run_in_scope, turn)
-            halt_if_forked(self.process)
-            turn = self._hand_on(turn)
-
-    def _run_in_scope(self, turn: ActiveRun) -> None:
-        try:
-            with ExitStack() as stack:
-                if turn.job.scope is not None:
-                    stack.enter_context(turn.job.scope)
-                deque(self.steps(turn), maxlen=0)
-        except BaseException as error:
-            log.warning("A run on the agent's thread was interrupted", exc_info=True)
-            turn.ledger.fail(as_agent_error(error))
-
-    def steps(self, turn: ActiveRun) -> Generator[None, None, None]:
-        return Run(turn.job.order, turn.ledger, lambda: self._join(turn)).steps()
-
-    def _join(self, turn: ActiveRun) -> tuple[Message, ...]:
-        messages = []
-        with self._changed:
-            for job in self._queues.jobs("input"):
-                if turn.ledger.signal.aborted or not job.can_join(turn.job):
-                    break
-                self._unlist(job)
-                turn.jobs.append(job)
-                messages.append(job.order.message)
-        return tuple(filter(None, messages))
-
-    def _hand_on(self, turn: ActiveRun) -> ActiveRun | None:
-        with self._changed:
-            if self.active is not turn:
-                return None
-            if (outcome := turn.ledger.outcome) is None:
-                outcome = AbortedError("The run was interrupted.")
-            self.active = None
-            self.last_error = str(outcome) if isinstance(outcome, AgentError) else None
-            for timer in turn.timers:
-                timer.cancel()
-            for job in turn.jobs:
-                self._settle(job, outcome)
-            return self._advance()
-
-    def release(self, turn: ActiveRun) -> None:
-        """The run has ended: give out its outcome, and let the next one begin."""
-        if self.process == this_process():
-            self._start(self._hand_on(turn))
-
-    def _settle(self, job: Job, outcome: Response | AgentError) -> None:
-        job.outcome, job.context, job.scope = outcome, None, None
-        if not job.claimed:
-            self._queues.put(job, "output")
-        self._changed.notify_all()
-
-    # Waiting
-
-    def take_turn(self, job: Job, timeout: float | None) -> ActiveRun:
-        """Wait until `job` may run on this thread. The caller must `release` what this returns."""
-        deadline = deadline_after(timeout)
-        job.claimed = True
-        try:
-            self.send(job, "input", timeout)
-            with self._changed:
-                while (turn := self.active) is None or turn.job is not job:
-                    if isinstance(job.outcome, AgentError):
-                        raise job.outcome
-                    if not self._wait(deadline):
-                        raise AgentTimeoutError(f"The agent was busy for all of {timeout} s, so nothing was sent.")
-                turn.thread = threading.current_thread()
-            if deadline is not None:
-                late = AgentTimeoutError(f"The run timed out after {timeout} s. Give it a longer timeout.")
-                self._later(turn, time_left(deadline) or 0, partial(self._abort, turn, late))
-            return turn
-        except BaseException:
-            self._withdraw(job)
-            if (turn := self.active) is not None and turn.job is job:
-                self.release(turn)
-            raise
-
-    def take(self, job: Job | None, timeout: float | None) -> Response | AgentError:
-        """The outcome of `job`, or with None the oldest one that nobody has waited for."""
-        deadline = deadline_after(timeout)
-        try:
-            if job is not None:
-                self._claim(job)
-            with self._changed:
-                while (found := job or next(iter(self._queues.jobs("output")), None)) is None or found.outcome is None:
-                    if self.conversation.stopped is not None and self.active is None and not self._queues.waiting():
-                        raise AgentStoppedError(self.conversation.stopped)
-                    self._refuse_deadlock()
-                    if not self._wait(deadline):
-                        raise AgentTimeoutError(f"No response came in {timeout} s. {self._why_no_response()}")
-                self._unlist(found)
-                turn = self._advance()
-        except KeyboardInterrupt:
-            if job is not None:
-                self._withdraw(job)
-            elif (active := self.active) is not None:
-                self._abort(active, AbortedError("The run was aborted, as the wait for it was interrupted."))
-            raise
-        self._start(turn)
-        return found.outcome
 
     def _why_no_response(self) -> str:
         if self.active is not None:
@@ -277,103 +386,3 @@ class Scheduler:
         if self._queues.waiting():
             return "Queued messages wait for a pending decision: give it with resume_agent."
         return "No message is waiting for one: send one, or use the ticket if you have waited on it before."
-
-    def _claim(self, job: Job) -> None:
-        with self._changed:
-            job.claimed = True
-            if job.outcome is not None:
-                self._unlist(job)
-            self._changed.notify_all()
-            turn = self._advance()
-        self._start(turn)
-
-    def while_idle(self, change: Callable[[], T]) -> T:
-        with self._changed:
-            self.check_running()
-            if self.active is not None:
-                raise AgentBusyError("A run is active. Wait for its response or abort it, then try again.")
-            result = change()
-            turn = self._advance()
-        self._start(turn)
-        return result
-
-    # Ending early
-
-    def _withdraw(self, job: Job) -> None:
-        reason = AbortedError("The run was aborted, as the wait for it was interrupted.")
-        with self._changed:
-            turn = self.active
-            if job.outcome is None and self._unlist(job):
-                self._settle(job, reason)
-        if turn is not None and job in turn.jobs:
-            self._abort(turn, reason)
-
-    def abort(self, reason: AgentError) -> None:
-        if (turn := self.active) is not None:
-            self._abort(turn, reason)
-
-    def _abort(self, turn: ActiveRun, reason: AgentError, *, in_a_hurry: bool = False) -> None:
-        """Ending a suspended stream calls its sink and its store. `in_a_hurry` leaves that to another thread."""
-
-        def give_up() -> None:
-            turn.ledger.fail(turn.ledger.signal._reason or reason, patience=_SINK_PATIENCE)
-            self.release(turn)
-
-        turn.ledger.signal.abort(reason)
-        with self._changed:
-            suspended, on_agents_thread = turn.suspended, turn.job.context is not None
-        if suspended:
-            self._later(turn, 0.001 if in_a_hurry else 0, give_up)
-        elif on_agents_thread:
-            self._later(turn, _ABORT_GRACE, give_up)
-
-    def _later(self, turn: ActiveRun, delay: float, action: Callable[[], None]) -> None:
-        if delay <= 0:
-            return action()
-        timer = threading.Timer(delay, action)
-        timer.name, timer.daemon = "yiemagent-timer", True
-        with self._changed:
-            if self.active is not turn:
-                return
-            turn.timers.append(timer)
-        timer.start()
-
-    def suspend(self, turn: ActiveRun) -> bool:
-        """A stream is about to yield. False if it was aborted: it must then run to its end first."""
-        with self._changed:
-            turn.suspended = not turn.ledger.signal.aborted
-            return turn.suspended
-
-    def unsuspend(self, turn: ActiveRun) -> None:
-        with self._changed:
-            turn.suspended, turn.thread = False, threading.current_thread()
-
-    def _fail_waiting(self) -> None:
-        for job in self._queues.waiting():
-            self._unlist(job)
-            self._settle(job, AgentStoppedError(f"{self.conversation.stopped} This message was not sent."))
-
-    def stop(self, why: str, *, drain: bool, timeout: float | None) -> None:
-        deadline = deadline_after(timeout)
-        with self._changed:
-            self.conversation.stopped = self.conversation.stopped or why
-            self._changed.notify_all()
-            inside, turn = self._inside_run(), self._advance() if drain else None
-        self._start(turn)
-        if drain and (inside or self._wait_until_idle(deadline)):
-            return
-        with self._changed:
-            self._fail_waiting()
-        if (active := self.active) is not None:
-            self._abort(active, RunStoppedError(f"{why} Its run was aborted."), in_a_hurry=not inside)
-        if not inside:
-            self._wait_until_idle(deadline)
-
-    def _wait_until_idle(self, deadline: float | None) -> bool:
-        with self._changed:
-            while self.active is not None:
-                if not self._wait(deadline):
-                    return False
-        if (thread := self._thread) is not None and thread is not threading.current_thread():
-            thread.join(0.05)  # it has nothing left to do but return, unless it was abandoned
-        return True

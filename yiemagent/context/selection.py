@@ -9,6 +9,7 @@ from typing import Any
 from attrs import evolve, field, frozen
 
 from .._base.sealed import seal
+from .._run.state import state_of
 from ..loop import prepare_context
 from ..mcp._discovery import LIST_TOOLS, Discovery
 from ..messages import Message, ToolResultMessage, UserMessage, calls_of
@@ -18,7 +19,7 @@ from ..run import RunContext
 from ..tools.definition import AgentTool, wire_name
 from ..tools.state import AgentContext, AgentState
 from ._ranking import Index
-from .steps import ContextStep, check_count, ledger_of
+from .steps import ContextStep, check_count
 
 _RECENT_EXCHANGES = 3
 _RECENT_MESSAGES = 60
@@ -46,8 +47,8 @@ def select_tools(max_tools: int = 20, *, pinned: Iterable[str | AgentTool] = ())
         context = prepare_context(state)
         if len(context.tools) <= max_tools:
             return context
-        ledger = ledger_of(run)
-        memo = ledger.memo if ledger else {}
+        run_state = state_of(run)
+        memo = run_state.memo if run_state else {}
         chooser = memo.get(step)
         if chooser is None or chooser.tools is not context.tools:
             chooser = memo[step] = _Chooser(context.tools, max_tools - 1, always)
@@ -128,9 +129,9 @@ class _Chooser:
 
     def _search(self, args: dict[str, Any], run: RunContext) -> ToolListing:
         tools, new = self.tools, ()
-        if self._rediscover is not None and (ledger := ledger_of(run)):
+        if self._rediscover is not None and (run_state := state_of(run)):
             new = self._rediscover.execute({}, run).added_tool_names
-            tools = {**tools, **{name: tool for name, tool in ledger.settings.tools(run).items() if name in new}}
+            tools = {**tools, **{name: tool for name, tool in run_state.settings.tools(run).items() if name in new}}
         if not (query := args.get("query", "").strip()):
             names = ", ".join(name for name in tools if name != LIST_TOOLS)
             return ToolListing(f"Call this with a query to bring in any of these: {names}", added_tool_names=new)

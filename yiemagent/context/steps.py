@@ -6,7 +6,7 @@ from typing import Protocol
 from attrs import evolve
 
 from .._base.callbacks import refuse_async, with_run
-from .._run.state import RunState
+from .._run.state import RunState, state_of
 from ..loop import prepare_context
 from ..messages import Message, UserMessage
 from ..run import RunContext
@@ -54,14 +54,14 @@ def forget_old(max_messages: int) -> ContextStep:
     check_count(max_messages, "max_messages", least=1)
 
     def step(state: AgentState | AgentContext, run: RunContext | None = None) -> AgentContext:
-        context, ledger = prepare_context(state), ledger_of(run)
-        if ledger is None or len(history := ledger.messages) <= max_messages:
+        context, run_state = prepare_context(state), state_of(run)
+        if run_state is None or len(history := run_state.messages) <= max_messages:
             return context
-        starts = exchange_starts(ledger)
+        starts = exchange_starts(run_state)
         # A large step, so that the prefix stays the same for many turns.
         cut = next((at for at in starts if len(history) - at <= max_messages * 0.6), starts[-1])
         if cut:
-            ledger.commit(forget_to=ledger.conversation.forgotten + cut)
+            run_state.commit(forget_to=run_state.conversation.state.forgotten + cut)
         return evolve(context, messages=without(context.messages, history[:cut]))
 
     return step
@@ -72,15 +72,9 @@ def check_count(value: object, name: str, *, least: int) -> None:
         raise ValueError(f"{name} must be a whole number, at least {least}, not {value!r}")
 
 
-def ledger_of(run: RunContext | None) -> RunState | None:
-    """None outside an agent's run, as in a unit test."""
-    ledger: RunState | None = run._ledger if run else None
-    return ledger
-
-
-def exchange_starts(ledger: RunState) -> list[int]:
+def exchange_starts(run_state: RunState) -> list[int]:
     """The places in memory at which the history can be cut. None lies inside what the run has added."""
-    before_run = ledger.messages[: ledger.first - ledger.conversation.forgotten + 1]
+    before_run = run_state.messages[: run_state.first - run_state.conversation.state.forgotten + 1]
     return [0, *(at for at, message in enumerate(before_run) if at and isinstance(message, UserMessage))]
 
 

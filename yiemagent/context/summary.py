@@ -11,18 +11,18 @@ from .._base.callbacks import refuse_async
 from .._base.logs import log
 from .._base.sealed import seal
 from .._llm.attempt import Attempt
-from .._llm.calling import call_model, models_of
-from .._run.state import RunState
+from .._llm.calling import models_of
+from .._run.state import RunState, state_of
 from .._run.steps import Summary
+from .._run.turn import Turn, run_to_end
 from .._run.window import WindowFacts, message_units, text_units
 from ..errors import LLMError
 from ..events import ErrorEvent
 from ..loop import prepare_context
 from ..messages import AssistantMessage, ImageContent, Message, UserMessage, calls_of
-from ..models import cost_of
 from ..run import RunContext
 from ..tools.state import AgentContext, AgentState
-from .steps import ContextStep, check_count, exchange_starts, ledger_of, without
+from .steps import ContextStep, check_count, exchange_starts, without
 
 _INSTRUCTIONS = (
     "You keep notes on a conversation, so that an assistant can go on with it after the messages are gone. Merge the "
@@ -50,12 +50,12 @@ def summarize(
 
     def step(state: AgentState | AgentContext, run: RunContext | None = None) -> AgentContext:
         context = prepare_context(state)
-        if (ledger := ledger_of(run)) is None:
+        if (run_state := state_of(run)) is None:
             return context
-        if step not in ledger.memo:  # once a run: only earlier exchanges are summed up, and a run adds none
-            ledger.memo[step] = _Summarizer(ledger, llm_call, max_tokens, instructions).catch_up()
-        conversation = ledger.conversation
-        gone = conversation.messages[: max(ledger.memo[step] - conversation.forgotten, 0)]
+        if step not in run_state.memo:  # once a run: only earlier exchanges are summed up, and a run adds none
+            run_state.memo[step] = _Summarizer(run_state, llm_call, max_tokens, instructions).catch_up()
+        conversation = run_state.conversation.state
+        gone = conversation.messages[: max(run_state.memo[step] - conversation.forgotten, 0)]
         return evolve(context, messages=_as_exchange(conversation.summary) + without(context.messages, gone))
 
     return step
@@ -70,62 +70,64 @@ def _as_exchange(summary: Summary | None) -> tuple[Message, ...]:
 
 
 class _Summarizer:
+    """Writes the summaries of one run. Sizes are in the window's units, which are a guess at tokens."""
+
     def __init__(
-        self, ledger: RunState, llm_call: Callable[..., Any] | None, max_tokens: int | None, instructions: str
+        self, run_state: RunState, llm_call: Callable[..., Any] | None, max_tokens: int | None, instructions: str
     ) -> None:
-        self._ledger = ledger
+        self._run = run_state
         self._llm_call = llm_call
         self._instructions = instructions
-        model, facts = ledger.settings.model, ledger.conversation.window or WindowFacts()
+        model, facts = run_state.settings.model, run_state.conversation.state.window or WindowFacts()
         self._model = model if llm_call is None else models_of(llm_call)[0]
         window = min(filter(None, (model.context_window if model else None, facts.stated)), default=0)
-        self._most = int((max_tokens or window // 2 or _WITHOUT_A_WINDOW) / facts.ratio)
+        self._max_units = int((max_tokens or window // 2 or _WITHOUT_A_WINDOW) / facts.ratio)
         own_window = self._model.context_window if self._model else None
-        self._piece = min(self._most, own_window // 2) if own_window else self._most
+        self._piece_units = min(self._max_units, own_window // 2) if own_window else self._max_units
 
     def catch_up(self) -> int:
         """Bring the summary up to date. Returns the position before which no message is to be sent."""
-        ledger, conversation = self._ledger, self._ledger.conversation
-        history, offset = ledger.messages, conversation.forgotten
+        run_state, conversation = self._run, self._run.conversation.state
+        history, offset = run_state.messages, conversation.forgotten
         done = max(conversation.summary.upto - offset, 0) if conversation.summary else 0
         sums = [0] * done + list(accumulate(map(message_units, history[done:]), initial=0))
-        starts = [at for at in exchange_starts(ledger) if at > done]
-        if sums[-1] <= self._most or not starts:
+        starts = [at for at in exchange_starts(run_state) if at > done]
+        if sums[-1] <= self._max_units or not starts:
             return offset + done
-        cut = next((at for at in starts if sums[-1] - sums[at] <= self._most // 2), starts[-1])
+        cut = next((at for at in starts if sums[-1] - sums[at] <= self._max_units // 2), starts[-1])
         try:
             while done < cut:  # in pieces that fit the window, for a history that was long before this step came
                 ends = [at for at in starts if done < at <= cut]
-                end = max((at for at in ends if sums[at] - sums[done] <= self._piece), default=ends[0])
-                text = self._write(conversation.summary, history[done:end])
-                ledger.commit(summary=Summary(text, offset + end))
+                end = max((at for at in ends if sums[at] - sums[done] <= self._piece_units), default=ends[0])
+                text = self._write(run_state.conversation.state.summary, history[done:end])
+                run_state.commit(summary=Summary(text, offset + end))
                 done = end
         except LLMError as error:
             log.warning("Could not summarize, so old exchanges are left out: %s", error)
-            ledger.context.emit(ErrorEvent(error))
+            run_state.context.emit(ErrorEvent(error))
         return offset + cut
 
     def _write(self, so_far: Summary | None, messages: tuple[Message, ...]) -> str:
-        ledger, settings = self._ledger, self._ledger.settings
+        run_state, settings = self._run, self._run.settings
         lines = [line for message in messages for line in _transcript(message)]
-        if (units := sum(map(text_units, lines))) > self._piece:
-            longest = max(sum(map(len, lines)) * self._piece // units // len(lines), 80)
+        if (units := sum(map(text_units, lines))) > self._piece_units:
+            longest = max(sum(map(len, lines)) * self._piece_units // units // len(lines), 80)
             lines = [line if len(line) <= longest else f"{line[:longest]} [...]" for line in lines]
         question = "\n".join(["Notes so far:", so_far.text if so_far else "(none)", "", "New messages:", *lines])
         asked = (UserMessage(question),)
-        turn = Attempt(
-            system_prompt=self._instructions, messages=asked, tools={}, run=ledger.context, model=self._model
-        )
+        request = None
         if self._llm_call is None and settings.format_msg_for_llm is not None:
-            turn.request = settings.format_msg_for_llm(AgentContext(self._instructions, asked), run=ledger.context)
-        deltas = call_model(self._llm_call or settings.llm_call, turn)
-        try:
-            while True:
-                next(deltas)
-        except StopIteration as end:
-            reply: AssistantMessage = end.value
-        finally:
-            ledger.spend(turn.usage, cost_of(turn.usage, turn.model))
+            request = settings.format_msg_for_llm(AgentContext(self._instructions, asked), run=run_state.context)
+        attempt = Attempt(
+            system_prompt=self._instructions,
+            messages=asked,
+            tools={},
+            run=run_state.context,
+            request=request,
+            model=self._model,
+        )
+        turn = Turn(run_state, self._llm_call or settings.llm_call, lambda: evolve(attempt), quiet=True)
+        reply = run_to_end(turn.steps())
         if calls_of(reply) or reply.stop_reason == "refusal" or not reply.text.strip():
             raise LLMError(f"The model wrote no summary; its stop reason was {reply.stop_reason}.")
         return reply.text

@@ -1,159 +1,181 @@
-"""One holder's hold on a stored conversation: taking it, keeping it, and writing under it."""
+"""One holder's hold on a stored conversation: taking it, keeping it, and writing under it.
 
-import random
+Theory of operation
+
+A lease goes from new, to held, to closed. While it is held, the store accepts writes to the conversation from this
+holder alone. A holder that crashes stops renewing, so its lease lapses and another worker may take it. If that happens
+to a holder that was only slow, the store refuses its next write or renewal: the lease is then lost, and its agent is
+stopped before it can start another tool.
+
+Three threads meet here. The opener acquires and closes. The run's thread saves steps. A keeper thread renews the
+lease, and passes on aborts that other processes have asked for.
+
+`_closing` lets one thread close while the others wait for it. `_saving` keeps records in order. The order is
+`_closing`, then the run's lock, then `_saving`, and then whatever the store takes.
+
+`close` may be called in any state, and again after an interrupt. It releases if `acquire` may have succeeded, since
+an interrupt can come after the store said yes and before we heard it.
+"""
+
 import secrets
 import threading
 import time
-from collections import deque
 from contextlib import suppress
 
-from .._base.cancel import deadline_after, time_left
-from .._base.fork import halt_if_forked, this_process
+from .._base.cancel import CancelScope
+from .._base.fork import this_process
 from .._base.logs import log
+from .._base.threads import Event, start_thread
+from .._run.conversation import ConversationState
 from .._run.steps import Step
-from ..agent import STOPPED, YiemAgent
+from .._scheduler.scheduler import Scheduler
+from ..agent import STOPPED, YiemAgent, scheduler_of
 from ..errors import AbortedError, AgentBusyError, AgentStoppedError, AgentTimeoutError
+from ..limits import backoff
 from ..run import AbortSignal
 from ._records import encode, replay
 from .store import Store, StoreError
 
-_POLL = 0.25  # for an abort request, and at the most for a free lease
+_POLL = 0.25  # seconds between looks for an abort request, and the longest between tries for a lease
 _LOST = "The lease on this conversation lapsed and another worker took it. Open the conversation again."
 _ABORTED = "The run was aborted by sessions.abort."
 
 
 class Lease:
-    """The journal of one agent. A thread renews the lease and listens for aborts until `close`."""
+    """The journal of one agent.
 
-    def __init__(self, store: Store, session_id: str, seconds: float) -> None:
+    `stream` is given when the lease serves a single streamed run. An abort or the deadline sets that scope's signal
+    even before the stream is first read, and the lease then ends by itself, as its reader may never come back.
+    """
+
+    def __init__(self, store: Store, session_id: str, seconds: float, stream: CancelScope | None = None) -> None:
         self.holder = secrets.token_hex(16)
         self._store = store
         self._id = session_id
         self._seconds = seconds
+        self._stream = stream
         self._process = this_process()
-        self._agent: YiemAgent | None = None
+        self._scheduler: Scheduler | None = None
         self._keeper: threading.Thread | None = None
-        self._closed = threading.Event()
-        # Steps stay here until the store has them, so a write that failed goes out before the next one.
-        self._unsaved: deque[Step] = deque()
-        self._saved = 0
-        self._writing = threading.Lock()
+        self._may_hold = self._has_run = False
+        self._closed = Event()
+        self._saved = 0  # how many steps the store has
+        self._saving = threading.Lock()
         self._closing = threading.RLock()
-        # Set for a stream, whose one run counts as begun from the start. When that is over, the lease ends by itself.
-        self._stream: AbortSignal | None = None
-        self._deadline: float | None = None
-        self._running: AbortSignal | None = None
-
-    def serve_one_run(self, signal: AbortSignal, deadline: float | None) -> None:
-        """`signal` is set if an abort or the deadline comes before the run has started."""
-        self._deadline, self._stream = deadline, signal
 
     def acquire(self, timeout: float | None) -> None:
-        deadline, pause = deadline_after(timeout), 0.01
-        while not self._store.acquire(self._id, self.holder, self._seconds):
-            if (left := time_left(deadline)) == 0:
+        scope, refusals = CancelScope(timeout), 0
+        while not self._try_to_acquire():
+            if scope.expired:
                 raise AgentBusyError(
                     f"Conversation {self._id!r} is held by another request, and stayed so for {timeout} s. "
                     "Try again later, or end that run with sessions.abort."
                 )
-            time.sleep(min(pause * random.SystemRandom().uniform(0.5, 1), left or _POLL))
-            pause = min(pause * 2, _POLL)
-        keeper = threading.Thread(target=self._keep, name="yiemagent-lease", daemon=True)
-        keeper.start()
-        self._keeper = keeper
+            refusals += 1
+            scope.sleep(backoff(refusals, _POLL, first=0.01))
+        self._keeper = start_thread("lease", self._keep)
 
-    def attach(self, agent: YiemAgent) -> None:
+    def _try_to_acquire(self) -> bool:
+        self._may_hold = True
+        try:
+            self._may_hold = self._store.acquire(self._id, self.holder, self._seconds)
+        except StoreError:  # a release would only wait for the same store, and the lease lapses anyway
+            self._may_hold = False
+            raise
+        return self._may_hold
+
+    def attach(self, agent: YiemAgent) -> YiemAgent:
         """Load the conversation into a new agent, which from now on saves to it."""
         if not isinstance(agent, YiemAgent):
             raise TypeError(f"the factory must return a YiemAgent, not {type(agent).__name__}")
-        conversation = agent._conversation
+        scheduler = scheduler_of(agent)
+        conversation = scheduler.conversation
         if conversation.journal is not None or conversation.stopped is not None:
             raise ValueError("the factory must build a new YiemAgent on each call, and this one has been used")
-        conversation.session_id, conversation.most_requests = self._id, None
-        if records := self._store.read(self._id):
-            conversation.messages = ()
-            replay(conversation, records)
-        elif conversation.messages:  # the factory's `messages=` begin a new conversation
-            self._unsaved.append(Step(messages=conversation.messages))
-        self._saved, self._agent, conversation.journal = len(records), agent, self
+        state = ConversationState(self._id, max_requests=None)
+        replay(state, self._store.read(self._id))
+        self._saved = state.step_count
+        if not self._saved and conversation.state.messages:  # the factory's `messages=` begin a new conversation
+            conversation.unsaved[0] = Step(messages=conversation.state.messages)
+            state.apply(conversation.unsaved[0])
+        conversation.state, conversation.journal, self._scheduler = state, self, scheduler
         conversation.close_interrupted_calls()
+        return agent
 
-    def write(self, step: Step) -> None:
-        if self._process != this_process() or self._closed.is_set():
+    def save(self) -> None:
+        if self._scheduler is None or not self._process.is_current or self._closed.is_set():
             raise AgentStoppedError("The conversation is not open in this process. Open it again.")
-        self._unsaved.append(step)
-        self._flush()
-
-    def _flush(self) -> None:
-        pending = self._agent is not None and self._agent._conversation.pause is not None
-        with self._writing:
-            while self._unsaved:
-                record = encode(self._unsaved[0], self._saved)
-                if not self._store.append(self._id, self.holder, self._seconds, self._saved, record, pending):
+        conversation = self._scheduler.conversation
+        with self._saving:
+            # If an interrupt comes before the count goes up, the record is sent again, and the store ignores that.
+            while (index := self._saved) < conversation.state.step_count:
+                record, pending = encode(conversation.unsaved[index], index), conversation.state.pause is not None
+                if not self._store.append(self._id, self.holder, self._seconds, index, record, pending):
                     self._lose()
                     raise AgentStoppedError(_LOST)
-                self._unsaved.popleft()
                 self._saved += 1
+                del conversation.unsaved[index]
 
-    def watch(self, signal: AbortSignal) -> None:
-        self._running = signal
-        asked = self._store.take_abort(self._id, self.holder)  # otherwise it was meant for an earlier run
-        if self._stream is not None and (asked or self._stream.aborted):
+    def run_begins(self, signal: AbortSignal) -> None:
+        self._has_run = True
+        is_asked = self._store.take_abort(self._id, self.holder)  # unless for a stream, it was meant for an earlier run
+        if self._stream is not None and (is_asked or self._stream.signal.aborted):
             signal.abort(AbortedError(_ABORTED))
 
     def _keep(self) -> None:
-        renewed, complained = time.monotonic(), False
+        renewed, has_complained = time.monotonic(), False
         while not self._closed.wait(min(_POLL, self._seconds / 4)):
-            halt_if_forked(self._process)
+            self._process.park_if_forked()
             try:
                 if (now := time.monotonic()) - renewed >= self._seconds / 4:
                     if not self._store.renew(self._id, self.holder, self._seconds):
                         return self._lose()
                     renewed = now
                 if self._store.take_abort(self._id, self.holder):
-                    if self._stream is not None:
-                        self._stream.abort(AbortedError(_ABORTED))
-                    if self._agent is not None:
-                        self._agent._dispatchers.get().abort(AbortedError(_ABORTED))
+                    self._abort()
                 if self._stream_is_over():
                     return self.close()
-            except Exception as error:  # writes are checked against the holder, so going on is safe
-                if not complained:
+            except Exception as error:  # the store checks the holder of each write, so going on is safe
+                if not has_complained:
                     log.warning("Could not renew the lease on a conversation: %s", error)
-                complained = True
+                has_complained = True
+
+    def _abort(self) -> None:
+        if self._stream is not None:
+            self._stream.signal.abort(AbortedError(_ABORTED))
+        if self._scheduler is not None:
+            self._scheduler.abort(AbortedError(_ABORTED))
 
     def _stream_is_over(self) -> bool:
-        """Its consumer may have stalled, and never close it."""
-        if self._stream is None or self._agent is None or self._agent._dispatchers.get().active is not None:
+        if self._stream is None or self._scheduler is None or self._scheduler.active is not None:
             return False
-        if self._running is None and time_left(self._deadline) == 0:
-            self._stream.abort(AgentTimeoutError("The stream timed out before it was read."))
-        return self._running is not None or self._stream.aborted
+        if not self._has_run and self._stream.expired:
+            self._stream.signal.abort(AgentTimeoutError("The stream timed out before it was read."))
+        return self._has_run or self._stream.signal.aborted
 
     def _lose(self) -> None:
         self._closed.set()
-        if self._agent is not None:
-            self._agent._dispatchers.get().stop(_LOST, drain=False, timeout=0)
+        if self._scheduler is not None:
+            self._scheduler.stop(_LOST, drain=False, timeout=0)
 
     def close(self) -> None:
-        """Stop the agent, then let go. It raises nothing of the store's: the lease lapses anyway."""
-        if self._process != this_process():
+        """Stop the agent, save what is left, and let go. It raises nothing of the store's: the lease lapses anyway."""
+        if not self._process.is_current:
             return
         with self._closing:
-            keeper, self._keeper = self._keeper, None
-            if keeper is None:
+            if not self._may_hold:
                 return
             try:
-                if self._agent is not None:
-                    self._agent._dispatchers.get().stop(STOPPED, drain=False, timeout=5)
-                    if self._unsaved and not self._closed.is_set():
-                        with suppress(StoreError, AgentStoppedError):
-                            self._flush()
+                if self._scheduler is not None:
+                    self._scheduler.stop(STOPPED, drain=False, timeout=5)
+                    with suppress(StoreError, AgentStoppedError):
+                        self.save()
             finally:
                 self._closed.set()
                 try:
                     self._store.release(self._id, self.holder)
                 except StoreError as error:
                     log.warning("Could not release a conversation, so its lease will lapse: %s", error)
-        if keeper is not threading.current_thread():
-            keeper.join(1)
+            self._may_hold = False
+        if self._keeper is not None and self._keeper is not threading.current_thread():
+            self._keeper.join(1)

@@ -6,17 +6,18 @@ from contextlib import closing, contextmanager
 from datetime import timedelta
 from typing import Any, Self
 
-from .._base.cancel import check_timeout, deadline_after, time_left
+from .._base.cancel import CancelScope, check_timeout
 from .._base.logs import log
-from .._run.conversation import Conversation
+from .._base.threads import guarded, guarded_generator
+from .._run.conversation import ConversationState
 from .._run.inputs import RunInput
-from ..agent import YiemAgent
-from ..api import Prompt, stream_order
+from ..agent import YiemAgent, scheduler_of
+from ..api import Prompt, stream_run
 from ..events import Event, RunEndEvent
 from ..history import to_user_message
 from ..messages import Message
 from ..results import PendingCall
-from ..run import AbortSignal, raise_if_aborted
+from ..run import raise_if_aborted
 from ._lease import Lease
 from ._records import replay
 from .store import Store, StoreError
@@ -35,30 +36,20 @@ def _checked(session_id: str) -> str:
 
 
 class EventStream:
-    """A run's events. It holds the lease until the run ends or it is closed, started or not."""
+    """A run's events. It holds the lease until the run ends, or until it is closed or dropped, read or not."""
 
-    def __init__(self, events: Generator[Event, None, None], lease: Lease) -> None:
+    def __init__(self, events: Generator[Any, None, None]) -> None:
         self._events = events
-        self._lease = lease
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> Event:
-        try:
-            event = next(self._events)
-        except BaseException:
-            self._lease.close()
-            raise
-        if isinstance(event, RunEndEvent):  # a client that sees it may send its next message at once
-            self._lease.close()
+        event: Event = next(self._events)
         return event
 
     def close(self) -> None:
-        with closing(self._lease):
-            self._events.close()
-
-    __del__ = close
+        self._events.close()
 
     def __enter__(self) -> Self:
         return self
@@ -84,17 +75,16 @@ class Sessions:
         self._store = store
         self._lease = lease
 
-    def _hold(self, session_id: str, timeout: float | None) -> Lease:
-        lease = Lease(self._store, _checked(session_id), self._lease)
-        lease.acquire(check_timeout(timeout))
-        return lease
-
     @contextmanager
     def open(self, id: str, *, timeout: float | None = 30, **kw: Any) -> Iterator[YiemAgent]:
         """The conversation's agent, for a `with` block. Raises `AgentBusyError` if another holds it past `timeout`."""
-        with closing(self._hold(id, timeout)) as lease:
-            lease.attach(agent := self._factory(**kw))
-            yield agent
+        lease = Lease(self._store, _checked(id), self._lease)
+
+        def hold() -> Generator[YiemAgent, None, None]:
+            lease.acquire(check_timeout(timeout))
+            yield lease.attach(self._factory(**kw))
+
+        yield from guarded_generator(hold(), lease.close)
 
     def stream(
         self,
@@ -114,26 +104,28 @@ class Sessions:
         It takes the lease now, waiting up to `wait`, and raises now if the conversation cannot take the message.
         `timeout` is one deadline for that wait and the run.
         """
-        order = RunInput(to_user_message(message), deps, output_type, request_id, options)
-        bounds = check_timeout(timeout), check_timeout(wait, "wait")
-        deadline = deadline_after(bounds[0])
-        lease = self._hold(id, min((bound for bound in bounds if bound is not None), default=None))
-        try:
-            lease.serve_one_run(unstarted := AbortSignal(), deadline)
-            lease.attach(agent := self._factory(**kw))
-            order.check_message(agent._conversation)
-        except BaseException:
-            lease.close()
-            raise
+        given = RunInput(to_user_message(message), deps, output_type, request_id, options)
+        scope = CancelScope(check_timeout(timeout))
+        lease = Lease(self._store, _checked(id), self._lease, stream=scope)
 
-        def events() -> Generator[Event, None, None]:
-            raise_if_aborted(unstarted)
-            yield from stream_order(agent, order, time_left(deadline))
+        def run() -> Generator[Event | None, None, None]:
+            lease.acquire(scope.within(check_timeout(wait, "wait")).timeout)
+            agent = lease.attach(self._factory(**kw))
+            given.check_message(scheduler_of(agent).conversation.state)
+            yield None
+            raise_if_aborted(scope.signal)
+            with closing(stream_run(agent, given, scope.time_left())) as events:
+                for event in events:
+                    if isinstance(event, RunEndEvent):  # a client that sees it may send its next message at once
+                        lease.close()
+                    yield event
 
-        return EventStream(events(), lease)
+        events = guarded_generator(run(), lease.close)
+        next(events)  # up to the `yield None`: the lease is taken, and the generator now answers for it
+        return EventStream(events)
 
-    def _read(self, session_id: str) -> Conversation:
-        conversation = Conversation(session_id=session_id)
+    def _read(self, session_id: str) -> ConversationState:
+        conversation = ConversationState(session_id)
         replay(conversation, self._store.read(_checked(session_id)), whole=True)
         return conversation
 
@@ -147,7 +139,7 @@ class Sessions:
             return list(self._read(id).pending)
         found: list[PendingCall] = []
         for session_id in self._store.pending_ids():
-            conversation, records = Conversation(session_id=session_id), self._store.read(session_id)
+            conversation, records = ConversationState(session_id), self._store.read(session_id)
             try:
                 replay(conversation, records)
             except StoreError as error:  # one unreadable conversation must not hide all the others
@@ -162,8 +154,13 @@ class Sessions:
 
     def delete(self, id: str, *, timeout: float | None = 30) -> None:
         """Remove a conversation for good. It waits for the lease, as `open` does."""
-        with closing(self._hold(id, timeout)) as lease:
+        lease = Lease(self._store, _checked(id), self._lease)
+
+        def delete() -> None:
+            lease.acquire(check_timeout(timeout))
             self._store.delete(id, lease.holder)
+
+        guarded(delete, lease.close)
 
     def expire(self, older_than: float | timedelta) -> int:
         """Remove conversations unchanged for that long (in seconds), but for held ones. Returns how many."""

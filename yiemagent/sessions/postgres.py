@@ -7,6 +7,7 @@ from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from .._base.fork import PerProcess, importing
+from .._base.threads import LockBusyError, holding
 from ._sql import READ_VERSION, TABLES, TOUCH, Rows, SQLStore, check_version, checked_timeout
 from .store import StoreError
 
@@ -22,9 +23,9 @@ def _in_dialect(statement: str) -> str:
     return re.sub(r":(\w+)", r"%(\1)s", statement).replace("$now", _NOW)
 
 
-class _Link:
+class _Connection:
     def __init__(self) -> None:
-        self.lock = threading.Lock()
+        self.lock = threading.RLock()
         self.connection: psycopg.Connection[Any] | None = None
 
 
@@ -51,39 +52,42 @@ class PostgresStore(SQLStore):
         except psycopg.Error:  # its message quotes the string, password and all
             raise ValueError("dsn is not a connection string such as postgresql://user:password@host/name") from None
         self._timeout = checked_timeout(timeout)
-        self._links = PerProcess(_Link)
+        self._connections = PerProcess(_Connection)
 
     def __repr__(self) -> str:
         where = [f"{key}={self._options[key]!r}" for key in ("host", "port", "dbname") if key in self._options]
         return f"PostgresStore({', '.join(where)})"
 
     def close(self) -> None:
-        if link := self._links.peek():
-            with link.lock:
-                if link.connection is not None:
-                    link.connection.close()
+        if own := self._connections.peek():
+            with own.lock:
+                if own.connection is not None:
+                    own.connection.close()
 
     def _execute(self, *statements: str, **values: Any) -> tuple[int, Rows]:
         import psycopg
 
         (statement,) = statements
-        link = self._links.get()
-        if not link.lock.acquire(timeout=self._timeout):
-            raise StoreError(f"{self!r} stayed busy for {self._timeout} s. Check the server, or give a longer timeout.")
-        try:
-            if link.connection is not None and not link.connection.closed:
+        own = self._connections.get()
+
+        def execute() -> tuple[int, Rows]:
+            if own.connection is not None and not own.connection.closed:
                 try:
-                    return _run(link.connection, statement, values)
+                    return _run(own.connection, statement, values)
                 except psycopg.OperationalError:
                     # The server may have dropped an idle connection. Every statement here is safe to repeat.
-                    if not link.connection.closed:
+                    if not own.connection.closed:
                         raise
-            link.connection = self._connect()
-            return _run(link.connection, statement, values)
+            own.connection = self._connect()
+            return _run(own.connection, statement, values)
+
+        try:
+            return holding(own.lock, self._timeout, execute)
+        except LockBusyError:
+            busy = f"{self!r} stayed busy for {self._timeout} s. Check the server, or give a longer timeout."
+            raise StoreError(busy) from None
         except psycopg.Error as error:
             raise StoreError(f"{self!r} failed: {str(error).strip()}") from error
-        finally:
-            link.lock.release()
 
     def _connect(self) -> "psycopg.Connection[Any]":
         import psycopg
@@ -105,10 +109,13 @@ class PostgresStore(SQLStore):
 
 
 def _run(connection: "psycopg.Connection[Any]", statement: str, values: dict[str, Any]) -> tuple[int, Rows]:
+    import psycopg
+
     try:
         cursor = connection.execute(_in_dialect(statement), values)
-    except BaseException as error:
-        if not isinstance(error, Exception):  # a gevent timeout leaves the statement's reply unread
-            connection.close()
+    except psycopg.Error:
+        raise
+    except BaseException:  # an interrupt or a gevent timeout leaves the statement's reply unread
+        connection.close()
         raise
     return cursor.rowcount, cursor.fetchall() if cursor.description else []

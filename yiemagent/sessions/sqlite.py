@@ -3,18 +3,19 @@
 import os
 import sqlite3
 import threading
-import time
 from typing import Any
 from weakref import WeakSet
 
+from .._base.cancel import CancelScope
 from .._base.fork import PerProcess
+from .._base.threads import LockBusyError, holding
 from ._sql import READ_VERSION, TABLES, TOUCH, Rows, SQLStore, check_version, checked_timeout
 from .store import StoreError
 
 _NOW = "((julianday('now') - 2440587.5) * 86400.0)"
 
 
-class _Link:
+class _Connection:
     """One process's connection. SQLite has one writer at a time, so more would only wait."""
 
     def __init__(self) -> None:
@@ -32,24 +33,26 @@ class _Link:
 
 # SQLite tracks its file locks in memory that a child would inherit without the locks, and that can corrupt the file.
 # So no connection to a file is open across a fork.
-_file_links: WeakSet[_Link] = WeakSet()
+_file_connections: WeakSet[_Connection] = WeakSet()
 _forking = threading.local()
 
 
 def _before_fork() -> None:
-    _forking.links = list(_file_links)
-    for link in sorted(_forking.links, key=id):
-        link.lock.acquire()
-        link.close()
+    _forking.connections = list(_file_connections)
+    for own in sorted(_forking.connections, key=id):
+        own.lock.acquire()
+        own.close()
 
 
 def _after_fork_in_parent() -> None:
-    for link in vars(_forking).pop("links", ()):
-        link.lock.release()
+    for own in vars(_forking).pop("connections", ()):
+        own.lock.release()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_before_fork, after_in_parent=_after_fork_in_parent, after_in_child=_file_links.clear)
+    os.register_at_fork(
+        before=_before_fork, after_in_parent=_after_fork_in_parent, after_in_child=_file_connections.clear
+    )
 
 
 class SQLiteStore(SQLStore):
@@ -65,29 +68,31 @@ class SQLiteStore(SQLStore):
         path = os.fspath(path)
         self._path = path if path == ":memory:" else os.path.abspath(path)  # a later chdir must not move it
         self._timeout = checked_timeout(timeout)
-        self._links = PerProcess(_Link)
+        self._connections = PerProcess(_Connection)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self._path!r})"
 
     def close(self) -> None:
-        if link := self._links.peek():
-            link.close()
+        if own := self._connections.peek():
+            own.close()
 
     def _execute(self, *statements: str, **values: Any) -> tuple[int, Rows]:
-        link = self._links.get()
-        if not link.lock.acquire(timeout=self._timeout):
-            raise StoreError(f"{self!r} stayed busy for {self._timeout} s. Give it a longer timeout.")
-        try:
-            if link.connection is None:
+        own = self._connections.get()
+
+        def execute() -> tuple[int, Rows]:
+            if own.connection is None:
                 if self._path != ":memory:":
-                    _file_links.add(link)
-                link.connection = self._connect()
-            return _transaction(link.connection, statements, values)
+                    _file_connections.add(own)
+                own.connection = self._connect()
+            return _transaction(own.connection, statements, values)
+
+        try:
+            return holding(own.lock, self._timeout, execute)
+        except LockBusyError:
+            raise StoreError(f"{self!r} stayed busy for {self._timeout} s. Give it a longer timeout.") from None
         except sqlite3.Error as error:
             raise StoreError(f"{self!r} failed: {error}. Check the file, its folder and their permissions.") from error
-        finally:
-            link.lock.release()
 
     def _connect(self) -> sqlite3.Connection:
         connection = sqlite3.connect(self._path, timeout=self._timeout, isolation_level=None, check_same_thread=False)
@@ -106,15 +111,15 @@ class SQLiteStore(SQLStore):
         return connection
 
     def _use_write_ahead_log(self, connection: sqlite3.Connection) -> None:
-        deadline = time.monotonic() + self._timeout
+        scope = CancelScope(self._timeout)
         while True:
             try:
                 connection.execute("PRAGMA journal_mode = WAL").fetchall()
                 return
             except sqlite3.OperationalError as error:  # this one statement ignores the busy timeout
-                if error.sqlite_errorcode & 0xFF != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
+                if error.sqlite_errorcode & 0xFF != sqlite3.SQLITE_BUSY or scope.expired:
                     raise
-                time.sleep(0.01)
+                scope.sleep(0.01)
 
 
 def _transaction(connection: sqlite3.Connection, statements: tuple[str, ...], values: Any) -> tuple[int, Rows]:

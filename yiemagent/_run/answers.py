@@ -1,0 +1,89 @@
+"""Holding one run to its `output_type`: offering the answer's tool, reading answers, and asking for better ones."""
+
+from typing import Any
+
+from attrs import define, field
+
+from .._base.sealed import seal
+from ..errors import OutputError
+from ..limits import MAX_OUTPUT_ATTEMPTS
+from ..messages import AssistantMessage, Message, UserMessage, calls_of
+from ..results import AgentToolResult, Response
+from ..run import AbortSignal
+from ..tools._lifecycle import refusal
+from ..tools._validation import InvalidArguments
+from ..tools.outcomes import ImmediateOutcome
+from ..tools.state import AgentContext
+from .output import OutputType
+from .state import Conclusion
+
+_RECEIVED = "Answer received. If another call beside it failed, deal with that and answer again."
+_ADVICE = {"refusal": "It refused.", "length": "It was cut off: raise max_tokens."}
+
+
+@define
+class AnswerCalls:
+    """What one reply's calls to the answer's tool came to."""
+
+    results: dict[str, ImmediateOutcome] = field(factory=dict)  # by call id; no tool executes these calls
+    valid: tuple[str, Any] | None = None  # the JSON text and the value of a good answer
+    invalid: tuple[InvalidArguments, str] | None = None  # what is wrong with a bad one, and its text
+
+
+class Answers:
+    """Reads the answers of one run. Without an `output_type`, any text is one."""
+
+    def __init__(self, output: OutputType | None, signal: AbortSignal) -> None:
+        # A bad answer in text, and our complaint about it. The model sees them, but they never enter the history.
+        self.correction: tuple[Message, ...] = ()
+        self._output = output
+        self._signal = signal
+        self._tool_name: str | None = None
+        self._failures = 0
+
+    def offer(self, context: AgentContext) -> AgentContext:
+        """The context with the answer's tool in it."""
+        if self._output is not None:
+            context, self._tool_name = self._output.offer(context)
+        return context
+
+    def read_text(self, message: AssistantMessage) -> Conclusion | None:
+        """A reply without calls is the answer. None if it is no valid one, and the model is to be asked again."""
+        try:
+            output = self._output.read_text(message.text, self._signal) if self._output else None
+        except InvalidArguments as problem:
+            self.count_failure(problem, message.text, message.stop_reason)
+            self.correction += (message, UserMessage(f"{problem}. Answer by calling {self._tool_name}."))
+            return None
+        return Conclusion(message.text, message.stop_reason, message, output)
+
+    def read_calls(self, message: AssistantMessage) -> AnswerCalls:
+        found, self.correction = AnswerCalls(), ()
+        for call in calls_of(message):
+            if self._output is not None and call.name == self._tool_name:
+                try:
+                    found.valid = self._output.read_call(call, self._signal)
+                    found.results[call.id] = ImmediateOutcome(AgentToolResult(_RECEIVED), False)
+                except InvalidArguments as problem:
+                    found.invalid = problem, call.error or seal(call, "arguments")
+                    found.results[call.id] = refusal(str(problem))
+        return found
+
+    def count_failure(self, problem: InvalidArguments, raw: str, stop_reason: str) -> None:
+        """Raises `OutputError` when there is no use in asking again."""
+        self._failures += 1
+        if stop_reason == "refusal" or self._failures >= MAX_OUTPUT_ATTEMPTS:
+            advice = _ADVICE.get(stop_reason, "Simplify the type, or use a stronger model.")
+            raise OutputError(
+                f"The model gave no valid output_type in {self._failures} attempts. {problem}. "
+                f"{advice} Its last reply: {raw[:500]}",
+                raw=raw,
+            )
+
+    def read_again(self, response: Response) -> None:
+        """Give a replayed response its `output`. Only the text was stored."""
+        if self._output is not None and response.stop_reason not in ("terminated", "needs_approval"):
+            try:
+                response.output = self._output.read_text(response.text, self._signal)
+            except InvalidArguments as problem:
+                raise OutputError(f"The first answer is no valid output_type. {problem}.", raw=response.text) from None

@@ -1,0 +1,100 @@
+"""The events of one run, on their way to the agent's sinks and to a stream."""
+
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from .._base.sinks import Sinks
+from .._base.threads import Condition, LockBusyError, holding
+from ..errors import AgentError
+from ..events import (
+    ErrorEvent,
+    Event,
+    RunEndEvent,
+    RunStartEvent,
+    ToolExecEndEvent,
+    ToolExecStartEvent,
+    ToolExecUpdateEvent,
+    TurnEndEvent,
+    TurnStartEvent,
+)
+from ..results import AgentToolResult, Response
+from ..run import RunContext
+
+
+class Emitter:
+    """Sends a run's events one at a time, gives every start its end, and sends nothing after the run's end.
+
+    Any thread may emit. The sinks' lock guards everything here.
+    """
+
+    run: RunContext  # set by the run's state, whose context in turn emits through this object
+
+    def __init__(self, sinks: Sinks, *, streaming: bool) -> None:
+        self.streaming = streaming
+        self.is_heard = streaming or bool(sinks)
+        self.shows_text = streaming or sinks.show_text
+        self.unread: deque[Event] = deque()  # the events that a stream has yet to yield
+        self.changed = Condition()  # notified when one is added there, and when a call on another thread ends
+        self._sinks = sinks
+        self._has_started = self._is_closed = self._has_ended = False
+        self._open_turn: TurnStartEvent | None = None
+        self._open_calls: dict[str, ToolExecStartEvent] = {}
+
+    @property
+    def ids(self) -> dict[str, Any]:
+        """The keywords that mark an event as this run's."""
+        return {"run_id": self.run.run_id, "session_id": self.run.session_id}
+
+    def emit(self, event: Event) -> None:
+        if not self.is_heard:
+            return
+        with self._sinks.lock:
+            # A tool that timed out may go on reporting progress after its end was sent.
+            is_late = type(event) is ToolExecUpdateEvent and event.tool_call_id not in ("", *self._open_calls)
+            if not self._is_closed and not is_late:
+                self._send(event)
+
+    def close(
+        self, outcome: Response | AgentError, result_of: Callable[[str], AgentToolResult], patience: float | None
+    ) -> None:
+        """Send the last events, once. `patience` bounds the wait for a sink that is stuck on another thread."""
+        self._is_closed = True
+        if self.is_heard:
+            with suppress(LockBusyError):
+                holding(self._sinks.lock, patience, lambda: self._send_ends(outcome, result_of))
+
+    def _send_ends(self, outcome: Response | AgentError, result_of: Callable[[str], AgentToolResult]) -> None:
+        if self._has_ended:
+            return
+        self._has_ended = True
+        if not self._has_started:
+            self._send(RunStartEvent(**self.ids))
+        if turn := self._open_turn:
+            self._send(TurnEndEvent(turn.turn, turn.model, stop_reason="error", **self.ids))
+        for call_id, start in list(self._open_calls.items()):
+            self._send(ToolExecEndEvent(call_id, start.tool_name, result_of(call_id), True, **self.ids))
+        if isinstance(outcome, AgentError):
+            self._send(ErrorEvent(outcome, **self.ids))
+            self._send(RunEndEvent(error=outcome, **self.ids))
+        else:
+            self._send(RunEndEvent(outcome, **self.ids))
+
+    def _send(self, event: Event) -> None:
+        match event:
+            case RunStartEvent():
+                self._has_started = True
+            case TurnStartEvent():
+                self._open_turn = event
+            case TurnEndEvent():
+                self._open_turn = None
+            case ToolExecStartEvent():
+                self._open_calls[event.tool_call_id] = event
+            case ToolExecEndEvent():
+                self._open_calls.pop(event.tool_call_id, None)
+        if self.streaming:
+            with self.changed:
+                self.unread.append(event)
+                self.changed.notify_all()
+        self._sinks.send(event, self.run)

@@ -1,0 +1,115 @@
+"""The one way in which a model is called, for the loop and for summaries alike."""
+
+from collections.abc import Callable, Generator
+from contextlib import closing
+from itertools import count
+from typing import Any, TypeVar
+
+from .._base.cancel import CancelScope
+from .._llm.attempt import Attempt
+from .._llm.calling import call_model
+from ..errors import LLMError
+from ..events import ReasoningDeltaEvent, RetryEvent, TextDeltaEvent
+from ..limits import backoff
+from ..messages import AssistantMessage, TextContent, sealed
+from ..models import NO_USAGE, LLMUsage, add_costs, cost_of
+from ..run import raise_if_aborted
+from .state import RunState
+
+T = TypeVar("T")
+
+
+class Turn:
+    """One model call, with as many attempts as the agent's `Retry` allows. Every attempt is charged to the run.
+
+    `new_attempt` makes the request, anew for each attempt. After a failure, `shrink` says whether the next request will
+    be smaller, in which case it is sent at once. With `quiet`, the reply's text is not sent as events.
+    """
+
+    def __init__(
+        self,
+        state: RunState,
+        llm_call: Callable[..., Any],
+        new_attempt: Callable[[], Attempt],
+        *,
+        shrink: Callable[[LLMError, LLMUsage], bool] = lambda error, usage: False,
+        quiet: bool = False,
+    ) -> None:
+        self.usage = NO_USAGE
+        self.cost: float | None = None
+        self.last_attempt: Attempt | None = None
+        self._state = state
+        self._llm_call = llm_call
+        self._new_attempt = new_attempt
+        self._shrink = shrink
+        self._quiet = quiet
+        self._failures = 0
+
+    def steps(self) -> Generator[None, None, AssistantMessage]:
+        state = self._state
+        for number in count(1):
+            raise_if_aborted(state.signal)
+            state.check_process()
+            attempt = self.last_attempt = self._new_attempt()
+            try:
+                message = yield from self._try(attempt)
+                break
+            except LLMError as failure:
+                error = failure
+            finally:
+                self._charge(attempt)
+            raise_if_aborted(state.signal)
+            delay = self._delay_after(error, attempt)
+            state.events.emit(RetryEvent(number, delay, error, **state.events.ids))
+            yield
+            CancelScope(signal=state.signal).sleep(delay)
+        raise_if_aborted(state.signal)
+        return sealed(message)
+
+    def _try(self, attempt: Attempt) -> Generator[None, None, AssistantMessage]:
+        events = self._state.events
+        with closing(call_model(self._llm_call, attempt)) as deltas:
+            while True:
+                try:
+                    delta = next(deltas)
+                except StopIteration as end:
+                    message: AssistantMessage = end.value
+                    return message
+                raise_if_aborted(self._state.signal)
+                if self._quiet or not events.is_heard:
+                    continue
+                if isinstance(delta, TextContent):
+                    attempt.shown = events.shows_text
+                    events.emit(TextDeltaEvent(delta.text, **events.ids))
+                else:
+                    events.emit(ReasoningDeltaEvent(delta.text, **events.ids))
+                yield
+
+    def _charge(self, attempt: Attempt) -> None:
+        cost = cost_of(attempt.usage, attempt.model)
+        self._state.spend(attempt.usage, cost)
+        self.usage += attempt.usage
+        self.cost = add_costs(self.cost, cost)
+
+    def _delay_after(self, error: LLMError, attempt: Attempt) -> float:
+        """The seconds until the next attempt. Raises `error` if there is to be none."""
+        if attempt.shown:  # the reader would see the beginning of the answer twice
+            raise error
+        if self._shrink(error, attempt.usage):
+            return 0.0
+        self._failures += 1
+        retry = self._state.settings.retry
+        if not error.retryable or self._failures >= retry.attempts:
+            raise error
+        return backoff(self._failures, retry.max_delay, error.retry_after)
+
+
+def run_to_end(steps: Generator[None, None, T]) -> T:
+    """Drive a generator of steps with no pause, and give what it returns."""
+    with closing(steps):
+        while True:
+            try:
+                next(steps)
+            except StopIteration as end:
+                value: T = end.value
+                return value

@@ -1,0 +1,99 @@
+"""The run that an agent is busy with, and the ways in which a thread drives it."""
+
+import threading
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from contextvars import Context
+from typing import Any
+
+from .._base.logs import log
+from .._base.threads import Event
+from .._run.state import FORKED, Ending, Outcome, RunState, as_agent_error
+from .._run.turn import run_to_end
+from ..errors import AbortedError, AgentError
+from ..loop import Run
+from ..messages import Message
+from ..run import abort_reason
+from .queues import Job
+
+# Runs that a forked child inherited. They are kept, because closing one would close the parent's connection.
+_inherited: list["ActiveRun"] = []
+
+
+class ActiveRun:
+    """A job that has left its queue to run. The scheduler's lock guards the fields; the methods run outside it."""
+
+    def __init__(self, job: Job, state: RunState, take_prompts: Callable[[], list[Message]]) -> None:
+        self.job = job
+        self.jobs = [job]  # with the prompts that joined it, all of which get its outcome
+        self.state = state
+        self.steps = Run(job.given, state, take_prompts).steps()
+        self.is_queued = job.context is not None  # whether it runs on the agent's thread, and not on its caller's
+        self.needs_thread = self.is_queued
+        self.thread: threading.Thread | None = None  # the one that drives it
+        self.is_suspended = False  # a stream, between two events
+        self.outcome: Outcome | None = None  # set once the run has ended and its last event is sent
+        self.error_message: str | None = None
+        self.released = Event()  # ends its timers
+
+    def runs_on_this_thread(self) -> bool:
+        thread = threading.current_thread()
+        return thread is self.thread or any(thread is each.thread for each in tuple(self.state.executions))
+
+    def end(self, ending: Ending, *, patience: float | None = None) -> Outcome:
+        outcome = self.state.end(ending, patience=patience)
+        self.error_message = str(outcome) if isinstance(outcome, AgentError) else None
+        return outcome
+
+    def run(self) -> Outcome:
+        return self.end(run_to_end(self.steps))
+
+    def advance(self) -> bool:
+        """`run` for a stream: go on to the loop's next `yield`. False once the run has ended, here or elsewhere."""
+        if self.state.outcome is None:
+            try:
+                next(self.steps)
+            except StopIteration as end:
+                self.end(end.value)
+        return self.state.outcome is None
+
+    def run_for_sender(self) -> Outcome:
+        """`run` for the agent's thread, with the sender's context variables. It raises nothing."""
+        return (self.job.context or Context()).copy().run(self._run_in_thread_scope)
+
+    def _run_in_thread_scope(self) -> Outcome:
+        """The answer is saved only after the sender's `thread_scope` was left, as that may be a failing commit.
+
+        Sinks may need such a scope too, so they hear of the run's end inside a second one.
+        """
+        settings, ending = self.state.settings, None
+        scope_for_sinks: AbstractContextManager[Any] = nullcontext()
+        try:
+            with self.job.scope or nullcontext():
+                ending = run_to_end(self.steps)
+                if settings.thread_scope is not None and settings.sinks:
+                    scope_for_sinks = settings.thread_scope()
+        except BaseException as error:
+            log.warning("A run on the agent's thread was interrupted", exc_info=True)
+            ending = ending if isinstance(ending, AgentError) else as_agent_error(error)
+        ending = ending or self.reason_to_stop()  # the scope swallowed what the run raised
+        try:
+            with scope_for_sinks:
+                self.end(ending)
+        except BaseException:
+            log.warning("An error came while a run's last events were sent", exc_info=True)
+        return self.end(ending)
+
+    def close(self) -> Outcome:
+        """The thread that drove the run is leaving it. If the run has not ended by now, it was cut short."""
+        if not self.state.process.is_current:
+            _inherited.append(self)
+            return AbortedError(FORKED)
+        if self.state.outcome is None:
+            self.state.signal.abort(self.reason_to_stop())
+        self.steps.close()
+        return self.end(self.state.outcome or self.reason_to_stop())
+
+    def reason_to_stop(self) -> AgentError:
+        cause = "its stream was closed" if self.job.streaming else "it was interrupted"
+        return abort_reason(self.state.signal) or AbortedError(f"The run was aborted, as {cause}.")
