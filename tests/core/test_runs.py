@@ -33,6 +33,7 @@ from yiemagent import (
     resume_agent,
     rewind_agent,
     take_response,
+    tool,
 )
 from yiemagent.sessions import MemoryStore, Sessions
 from yiemagent.testing import ScriptedModel, tool_call
@@ -383,9 +384,7 @@ def test_deep_details_never_fail_a_stored_run(depth, is_kept):
     assert (result.text, result.details) == ("ran", details if is_kept else "<list>")
 
 
-@pytest.mark.skipif(
-    (3, 12) <= sys.version_info < (3, 12, 3), reason="these start no thread once the main one has ended"
-)
+@pytest.mark.skipif((3, 12) <= sys.version_info < (3, 12, 3), reason="they start no thread after the main one ends")
 def test_a_parallel_batch_runs_after_the_main_thread_has_returned():
     program = """
 import threading
