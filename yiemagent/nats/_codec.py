@@ -15,7 +15,7 @@ class Codec(Protocol):
     def decode(self, data: bytes, /) -> dict[str, Any]: ...
 
 
-class Bodies:
+class BodyCodec:
     """Plain JSON, or the user's codec. `decode` raises `ValueError` for whatever cannot be read."""
 
     def __init__(self, codec: Codec | None) -> None:

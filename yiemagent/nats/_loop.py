@@ -22,8 +22,8 @@ from ..run import AbortSignal
 FLUSH_TIMEOUT = 1.0  # seconds that a closing connection gives the broker to take its last messages
 
 
-class Wait:
-    """A thread's wait for work on the loop, which looks at `remaining()` before it acts for that thread."""
+class PendingWork:
+    """A thread's wait for work on the loop, which looks at `seconds_left()` before it acts for that thread."""
 
     def __init__(self, timeout: float | None, signal: AbortSignal | None = None) -> None:
         self.timeout = timeout
@@ -33,13 +33,13 @@ class Wait:
         self.over = False
         self.task: asyncio.Task[None] | None = None
 
-    def remaining(self) -> float:
+    def seconds_left(self) -> float:
         left = 0 if self.over or self.signal.aborted else time_left(self.deadline)
         return math.inf if left is None else left
 
-    def end_if_over(self) -> None:
+    def cancel_if_unwanted(self) -> None:
         """Ends the work in silence: the waiting thread reports its own timeout or abort."""
-        if not self.remaining():
+        if not self.seconds_left():
             raise asyncio.CancelledError
 
 

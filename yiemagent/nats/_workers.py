@@ -8,7 +8,7 @@ from contextvars import Context
 from functools import partial
 from typing import Any, TypeVar
 
-from ._link import Link
+from ._broker import BrokerClient
 
 T = TypeVar("T")
 
@@ -37,8 +37,8 @@ class Workers:
     Not a `ThreadPoolExecutor`, where one hung handler would keep the process from exiting.
     """
 
-    def __init__(self, link: Link) -> None:
-        self._link = link
+    def __init__(self, broker: BrokerClient) -> None:
+        self._broker = broker
         self._idle: dict[_Worker, asyncio.TimerHandle] = {}
         self._busy: set[_Worker] = set()
         self._closed = False
@@ -66,7 +66,7 @@ class Workers:
             settle = partial(done.set_result, Context().run(job))
         except BaseException as error:  # sys.exit() on this thread has nobody to stop
             settle = partial(done.set_exception, HandlerFailed(error))
-        self._link.call(self._finish, worker, done, settle)
+        self._broker.call(self._finish, worker, done, settle)
 
     def _finish(self, worker: _Worker, done: asyncio.Future[Any], settle: Callable[[], None]) -> None:
         self._busy.discard(worker)

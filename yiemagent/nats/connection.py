@@ -10,12 +10,12 @@ from .._base.cancel import check_timeout
 from .._base.fork import PerProcess
 from .._base.jsonable import to_json
 from ..run import AbortSignal, RunContext
-from ._dial import Dialer
-from ._link import Link
-from ._loop import Wait
+from ._broker import BrokerClient
+from ._connector import Connector
+from ._loop import PendingWork
 from ._request import request
 from ._workers import in_handler
-from .service import Call, NatsService, Service
+from .service import IncomingCall, NatsService, SubjectServer
 
 Body: TypeAlias = bytes | str | Mapping[str, Any] | list[Any]
 
@@ -51,9 +51,9 @@ def as_bytes(body: Body) -> bytes:
     raise TypeError(f"a NATS message is bytes, a string, or a dict or list for JSON, not {type(body).__name__}")
 
 
-def _abandon(links: PerProcess[Link]) -> None:
-    if link := links.peek():
-        link.close(0, wait=False)
+def _abandon(brokers: PerProcess[BrokerClient]) -> None:
+    if broker := brokers.peek():
+        broker.close(0, wait=False)
 
 
 class NatsConnection:
@@ -64,22 +64,27 @@ class NatsConnection:
     """
 
     def __init__(self, url: str | Iterable[str], **nats_options: Any) -> None:
-        self._dialer = Dialer(url, nats_options)
-        self._links = PerProcess(partial(Link, self._dialer))
+        self._connector = Connector(url, nats_options)
+        self._brokers = PerProcess(partial(BrokerClient, self._connector))
         self._closed = False
-        weakref.finalize(self, _abandon, self._links).atexit = False
+        weakref.finalize(self, _abandon, self._brokers).atexit = False
 
     def publish(self, subject: str, data: Body = b"", *, timeout: float | None = 10) -> None:
         """Send a message, and wait until the broker has it. A string goes as UTF-8, a dict or list as JSON."""
-        link, subject, body, wait = self._link(), check_subject(subject), as_bytes(data), Wait(check_timeout(timeout))
+        broker, subject, body, wait = (
+            self._broker(),
+            check_subject(subject),
+            as_bytes(data),
+            PendingWork(check_timeout(timeout)),
+        )
 
         async def send() -> None:
-            await link.connect()
-            wait.end_if_over()
-            await link.confirmed("publish", subject, partial(link.send, subject, body))
+            await broker.connect()
+            wait.cancel_if_unwanted()
+            await broker.confirmed("publish", subject, partial(broker.send, subject, body))
 
-        late = f"Publishing to {subject} timed out after {timeout} s: NATS at {self._dialer} did not confirm it."
-        link.run(send, wait, late)
+        late = f"Publishing to {subject} timed out after {timeout} s: NATS at {self._connector} did not confirm it."
+        broker.run(send, wait, late)
 
     def request(
         self, subject: str, data: Body = b"", *, timeout: float | None = 60, run: RunContext | None = None
@@ -104,7 +109,7 @@ class NatsConnection:
         """
         handle = with_run(handler, "handler")
 
-        def answer(call: Call) -> bytes | None:
+        def answer(call: IncomingCall) -> bytes | None:
             reply = handle(call.data, run=RunContext(signal=call.signal))
             return as_bytes(b"" if reply is None else reply) if call.wants_reply else None
 
@@ -114,8 +119,8 @@ class NatsConnection:
         """Fail the calls in flight, give this connection's servers `timeout` seconds to drain, and hang up."""
         timeout = check_timeout(timeout)
         self._closed = True
-        if link := self._links.peek():
-            link.close(timeout, wait=not in_handler())
+        if broker := self._brokers.peek():
+            broker.close(timeout, wait=not in_handler())
 
     def __enter__(self) -> Self:
         return self
@@ -124,13 +129,13 @@ class NatsConnection:
         self.close()
 
     def __repr__(self) -> str:
-        return f"NatsConnection({str(self._dialer)!r})"
+        return f"NatsConnection({str(self._connector)!r})"
 
-    def _link(self) -> Link:
-        link = self._links.get()
+    def _broker(self) -> BrokerClient:
+        broker = self._brokers.get()
         if self._closed:
-            link.closed = True
-        return link
+            broker.closed = True
+        return broker
 
     def _request(
         self,
@@ -138,26 +143,30 @@ class NatsConnection:
         body: bytes,
         timeout: float | None,
         signal: AbortSignal | None,
-        on_note: Callable[[bytes], None] | None = None,
+        on_progress: Callable[[bytes], None] | None = None,
         *,
-        converse: bool = True,
+        offer_control: bool = True,
     ) -> bytes:
-        link, wait = self._link(), Wait(timeout, signal)
+        broker, wait = self._broker(), PendingWork(timeout, signal)
         late = f"The request to {subject} timed out after {timeout} s. It may have run."
-        return link.run(partial(request, link, subject, body, wait, converse=converse), wait, late, on_note)
+        return broker.run(
+            partial(request, broker, subject, body, wait, offer_control=offer_control), wait, late, on_progress
+        )
 
     def _service(
         self,
         subject: str,
-        handle: Callable[[Call], bytes | None],
-        word_refusal: Callable[[bytes, str], bytes] | None,
+        handle: Callable[[IncomingCall], bytes | None],
+        encode_failure: Callable[[bytes, str], bytes] | None,
         queue: str | None,
         max_workers: int,
         max_queued: int,
-    ) -> Service:
+    ) -> SubjectServer:
         group = "" if queue is None else check_subject(queue, "queue group")
         limits = {"max_workers": max_workers, "max_queued": max_queued}
-        return Service(self._link(), self, check_subject(subject), handle, word_refusal, queue=group, **limits)
+        return SubjectServer(
+            self._broker(), self, check_subject(subject), handle, encode_failure, queue=group, **limits
+        )
 
 
 def check_connection(connection: NatsConnection) -> NatsConnection:

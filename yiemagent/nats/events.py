@@ -2,10 +2,10 @@
 
 from .._base.logs import log
 from ..events import Event
-from ._codec import Bodies, Codec
+from ._codec import BodyCodec, Codec
 from .connection import NatsConnection, check_connection, check_subject
 
-_SHORT = 200  # characters of a field that is kept when an event does not fit
+_LONGEST_KEPT_FIELD = 200  # characters of a field that is kept when an event does not fit
 
 
 class NatsEventSink:
@@ -18,16 +18,16 @@ class NatsEventSink:
     def __init__(self, connection: NatsConnection, subject: str, *, codec: Codec | None = None) -> None:
         self._connection = check_connection(connection)
         self._subject = check_subject(subject)
-        self._bodies = Bodies(codec)
+        self._codec = BodyCodec(codec)
 
     def __call__(self, event: Event) -> None:
         try:
-            link, fields = self._connection._link(), event.to_dict()
-            forms = [self._bodies.encode(fields)]
+            broker, fields = self._connection._broker(), event.to_dict()
+            forms = [self._codec.encode(fields)]
             if len(forms[0]) > 1024:
                 short = {name: value for name, value in fields.items() if _is_short(value)}
-                forms.append(self._bodies.encode(short | {"truncated": True}))
-            link.post(self._subject, *forms)
+                forms.append(self._codec.encode(short | {"truncated": True}))
+            broker.post(self._subject, *forms)
         except Exception:
             log.exception("Could not publish an event on %s", self._subject)
 
@@ -36,4 +36,4 @@ class NatsEventSink:
 
 
 def _is_short(value: object) -> bool:
-    return len(value) <= _SHORT if isinstance(value, str) else not isinstance(value, dict | list)
+    return len(value) <= _LONGEST_KEPT_FIELD if isinstance(value, str) else not isinstance(value, dict | list)

@@ -8,7 +8,7 @@ from ..errors import AgentTimeoutError, ContextOverflowError, LLMError, describe
 from ..models import LLMModel
 from ..providers._client import ChatClient
 from ..run import RunContext, raise_if_aborted
-from ._codec import Bodies, Codec
+from ._codec import BodyCodec, Codec
 from .connection import NatsConnection, check_connection, check_subject
 from .errors import NatsError, RefusedError, TooLargeError
 
@@ -32,7 +32,7 @@ class NatsLLM(ChatClient):
         self._connection = check_connection(connection)
         self._subject = check_subject(subject)
         self._timeout = check_timeout(timeout)
-        self._bodies = Bodies(codec)
+        self._codec = BodyCodec(codec)
         self._has_codec = codec is not None
         if options.pop("stream", None):
             raise ValueError("NatsLLM takes each reply in one piece, so it has no stream=")
@@ -43,7 +43,7 @@ class NatsLLM(ChatClient):
             raise LLMError("NatsLLM takes each reply in one piece; leave stream out of the options.")
         if self._has_codec:
             try:
-                body = self._bodies.encode(json.loads(body))
+                body = self._codec.encode(json.loads(body))
             except Exception as error:
                 raise LLMError(f"The codec could not encode the request: {describe(error)}") from error
         try:
@@ -54,7 +54,7 @@ class NatsLLM(ChatClient):
                 raise ContextOverflowError(str(error)) from error
             raise LLMError(str(error), retryable=not isinstance(error, RefusedError)) from error
         try:
-            reply = self._bodies.decode(data)
+            reply = self._codec.decode(data)
         except ValueError as error:
             raise LLMError(f"Could not read the reply on {self._subject}: {error}") from error
         if not isinstance(reply, dict):

@@ -16,19 +16,19 @@ from .._base.fork import this_process
 from .._base.logs import log
 from ..errors import AbortedError, AgentError, AgentTimeoutError, describe
 from ..run import AbortSignal, raise_if_aborted
-from ._link import CANCEL, MAX_BACKLOG, MAX_BACKLOG_BYTES, SIDE, Link, Mail, Mailbox
+from ._broker import CANCEL, CONTROL_SUFFIX, MAX_BACKLOG, MAX_BACKLOG_BYTES, BrokerClient, Delivery, ReplySubject
 from ._loop import FLUSH_TIMEOUT
 from ._request import CALLER_HEADER, ERROR_CODE_HEADER, ERROR_HEADER, PING, TIMEOUT_HEADER, nobody_listens
 from ._workers import HandlerFailed, Workers, in_handler
 from .errors import NatsError, RefusedError, TooLargeError
 
-_PATIENCE = 10.0  # seconds for which a silent caller may keep a worker waiting
+_CONFIRM_TIMEOUT = 10.0  # seconds for which a silent caller may keep a worker waiting
 BUSY = "The server is busy, so this request did not run. Try again, or give it more workers."
 _CLOSED = "The server was closed."
-_LATE = "The caller's time ran out."
+_CALLER_TIMED_OUT = "The caller's time ran out."
 
 
-def _seconds(text: str | bytes | None) -> float:
+def _parse_seconds(text: str | bytes | None) -> float:
     try:
         seconds = float(text or "inf")
     except ValueError:
@@ -36,31 +36,33 @@ def _seconds(text: str | bytes | None) -> float:
     return seconds if seconds < 1e9 else math.inf
 
 
-class Call:
+class IncomingCall:
     """One message. A handler's thread may use `data`, `wants_reply`, `signal` and `note`."""
 
-    def __init__(self, link: Link, message: Msg) -> None:
+    def __init__(self, broker: BrokerClient, message: Msg) -> None:
         headers = message.headers or {}
         self.data, self.reply_to = message.data, message.reply
         self.wants_reply = bool(message.reply)
         self.signal = AbortSignal()
         self.started = self.abandoned = False
         self.waiting: asyncio.Timeout | None = None  # ends the wait for a worker, or for the handler
-        self._link = link
+        self._broker = broker
         # A bridge between accounts gives the request another reply subject, which takes the reply and nothing else.
-        self._converses = self.wants_reply and headers.get(CALLER_HEADER) == message.reply and not link.inbox_refusal
-        self._box = Mailbox(link, self._hear)
+        self._has_control = (
+            self.wants_reply and headers.get(CALLER_HEADER) == message.reply and not broker.inbox_refusal
+        )
+        self._replies = ReplySubject(broker, self._on_delivery)
         self._answer: asyncio.Future[float | None] | None = None
         self._timer: asyncio.TimerHandle | None = None
         self._deadline = math.inf
-        self._end_by(time.monotonic() + _seconds(headers.get(TIMEOUT_HEADER)))
+        self._end_by(time.monotonic() + _parse_seconds(headers.get(TIMEOUT_HEADER)))
 
     def __enter__(self) -> Self:
-        self._box.__enter__()
+        self._replies.__enter__()
         return self
 
     def __exit__(self, *exc_info: object) -> None:
-        self._box.__exit__()
+        self._replies.__exit__()
         if self._timer is not None:
             self._timer.cancel()
 
@@ -81,25 +83,25 @@ class Call:
         self.abort(reason)
 
     def _time_out(self) -> None:
-        self._abandon(AgentTimeoutError(_LATE))
+        self._abandon(AgentTimeoutError(_CALLER_TIMED_OUT))
 
     def is_wanted(self) -> bool:
         """For any thread. It looks at the clock itself: after a pause of the process, the timer has yet to fire."""
         if time.monotonic() >= self._deadline:
             self.abandoned = True
-            self.signal.abort(AgentTimeoutError(_LATE))
+            self.signal.abort(AgentTimeoutError(_CALLER_TIMED_OUT))
         return not self.signal.aborted
 
     async def ask_to_start(self) -> None:
         """Aborts the signal, unless the caller still waits or is of a kind that cannot be asked."""
-        if not self._converses or self.signal.aborted:
+        if not self._has_control or self.signal.aborted:
             return
-        asked, side = time.monotonic(), self.reply_to + SIDE
+        asked, side = time.monotonic(), self.reply_to + CONTROL_SUFFIX
         self._answer = asyncio.get_running_loop().create_future()
-        self._box.watch("publish", side)
+        self._replies.watch("publish", side)
         try:
-            await self._link.send(side, b"", self._box.subject)
-            async with asyncio.timeout(_PATIENCE):
+            await self._broker.send(side, b"", self._replies.subject)
+            async with asyncio.timeout(_CONFIRM_TIMEOUT):
                 seconds = await self._answer
         except (NatsError, TimeoutError):
             self.abort(AbortedError("The caller did not confirm that it still waits."))
@@ -107,32 +109,32 @@ class Call:
             if seconds is not None:
                 self._end_by(asked + seconds)
 
-    def _hear(self, mail: Mail) -> None:
+    def _on_delivery(self, delivery: Delivery) -> None:
         seconds = None
-        if isinstance(mail, RefusedError):  # our permissions cover the reply alone
-            self._converses = False
-        elif isinstance(mail, NatsError):
-            if self._converses:  # such a caller has failed its call, or can no longer cancel it
-                self.abort(AbortedError(str(mail)))
-        elif mail.data == PING:
+        if isinstance(delivery, RefusedError):  # our permissions cover the reply alone
+            self._has_control = False
+        elif isinstance(delivery, NatsError):
+            if self._has_control:  # such a caller has failed its call, or can no longer cancel it
+                self.abort(AbortedError(str(delivery)))
+        elif delivery.data == PING:
             return
-        elif mail.data == CANCEL or nobody_listens(mail):
+        elif delivery.data == CANCEL or nobody_listens(delivery):
             self._abandon(AbortedError("The caller gave up."))
         else:
-            seconds = _seconds(mail.data)
+            seconds = _parse_seconds(delivery.data)
         if self._answer is not None and not self._answer.done():
             self._answer.set_result(seconds)
 
-    def note(self, data: bytes) -> None:
+    def send_progress(self, data: bytes) -> None:
         """Send progress, if the caller can tell that from a reply."""
-        if self._converses and not self.signal.aborted:
-            self._link.call(self._link.spawn, self._link.send_if_possible, self.reply_to + SIDE, data)
+        if self._has_control and not self.signal.aborted:
+            self._broker.call(self._broker.spawn, self._broker.send_if_possible, self.reply_to + CONTROL_SUFFIX, data)
 
 
 class NatsService:
     """A running server, as `serve` and `serve_tools` return it. It is a context manager that closes on exit."""
 
-    def __init__(self, service: "Service") -> None:
+    def __init__(self, service: "SubjectServer") -> None:
         self._service = service
         self._process = this_process()
 
@@ -143,7 +145,7 @@ class NatsService:
         """
         timeout = check_timeout(timeout)
         if self._process == this_process():
-            self._service.link.call(self._service.link.spawn, self._service.drain, timeout)
+            self._service.broker.call(self._service.broker.spawn, self._service.drain, timeout)
             if not in_handler():
                 self._service.join(None if timeout is None else timeout + 5 * FLUSH_TIMEOUT)
 
@@ -161,19 +163,19 @@ class NatsService:
         return f"<NatsService on {self._service.subject!r}{', closed' if self._service.ended.is_set() else ''}>"
 
 
-class Service:
-    """`handle` makes a reply. `word_refusal(request, reason)` makes the body of a failure; without it, headers say it.
+class SubjectServer:
+    """`handle` makes a reply. `encode_failure(request, reason)` makes the body of a failure; without it, headers say it.
 
     Both run on worker threads.
     """
 
     def __init__(
         self,
-        link: Link,
+        broker: BrokerClient,
         owner: object,
         subject: str,
-        handle: Callable[[Call], bytes | None],
-        word_refusal: Callable[[bytes, str], bytes] | None,
+        handle: Callable[[IncomingCall], bytes | None],
+        encode_failure: Callable[[bytes, str], bytes] | None,
         *,
         queue: str,
         max_workers: int,
@@ -182,27 +184,27 @@ class Service:
         for name, value, least in (("max_workers", max_workers, 1), ("max_queued", max_queued, 0)):
             if type(value) is not int or value < least:
                 raise ValueError(f"{name} must be a whole number, {least} or more, not {value!r}")
-        self.link, self.subject, self.queue = link, subject, queue
+        self.broker, self.subject, self.queue = broker, subject, queue
         self._owner = owner  # a connection that nobody holds is closed, and this one is in use
         self.ended = threading.Event()
-        self._handle, self._word_refusal = handle, word_refusal
+        self._handle, self._encode_failure = handle, encode_failure
         self._capacity = max_workers + max_queued
         self._slots, self._refusing = asyncio.Semaphore(max_workers), asyncio.Lock()
-        self._workers = Workers(link)
-        self._calls: set[Call] = set()  # admitted, and holding or waiting for a worker
+        self._workers = Workers(broker)
+        self._calls: set[IncomingCall] = set()  # admitted, and holding or waiting for a worker
         self._bytes = 0
         self._tasks: set[asyncio.Task[None]] = set()
-        self._dropping = self._draining = self._cut_short = False
+        self._dropping = self._draining = self._drain_timed_out = False
         self._drained = asyncio.Event()
-        self._leaving: list[threading.Thread] = []
+        self._ending_threads: list[threading.Thread] = []
 
     def start(self) -> NatsService:
-        self.link.set_up(partial(self.link.listen, self))
+        self.broker.set_up(partial(self.broker.listen, self))
         return NatsService(self)
 
     def join(self, timeout: float | None) -> None:
         if self.ended.wait(timeout):
-            for thread in self._leaving:
+            for thread in self._ending_threads:
                 thread.join(FLUSH_TIMEOUT)
 
     async def receive(self, message: Msg) -> None:
@@ -211,15 +213,15 @@ class Service:
                 log.warning("The server on %s is flooded, and drops messages until it catches up", self.subject)
             self._dropping = True
             return
-        call = Call(self.link, message)
-        if self._cut_short:
+        call = IncomingCall(self.broker, message)
+        if self._drain_timed_out:
             call.abort(AbortedError(_CLOSED))
         # A message that nobody waits for cannot be refused, only lost, so it may queue.
         if call.wants_reply and len(self._calls) >= self._capacity:
-            task = self.link.spawn(self._turn_away, call)
+            task = self.broker.spawn(self._refuse_as_busy, call)
         else:
             self._calls.add(call)
-            task = self.link.spawn(self._attend, call)
+            task = self.broker.spawn(self._answer, call)
         self._bytes += len(call.data)
         self._tasks.add(task)
         task.add_done_callback(partial(self._forget, len(call.data)))
@@ -229,16 +231,16 @@ class Service:
         self._bytes -= size
         self._dropping &= bool(self._tasks)
 
-    async def _turn_away(self, call: Call) -> None:
+    async def _refuse_as_busy(self, call: IncomingCall) -> None:
         with call:
             await self._refuse(call, 503, BUSY)
 
-    async def _attend(self, call: Call) -> None:
+    async def _answer(self, call: IncomingCall) -> None:
         with call:
             try:
-                reply = await self._work_on(call)
+                reply = await self._run_on_worker(call)
                 if reply is not None and call.wants_reply:
-                    await self.link.send(call.reply_to, reply)
+                    await self.broker.send(call.reply_to, reply)
             except HandlerFailed as failure:
                 log.error("The handler of %s raised", self.subject, exc_info=failure.error)
                 await self._refuse(call, 500, describe(failure.error))
@@ -253,7 +255,7 @@ class Service:
                         call, 503, f"{reason} The request {'may have' if call.started else 'did not'} run."
                     )
 
-    async def _work_on(self, call: Call) -> bytes | None:
+    async def _run_on_worker(self, call: IncomingCall) -> bytes | None:
         """A call that is given up leaves the queue at once, but keeps its worker until the handler returns."""
         reply = None
         try:
@@ -269,7 +271,7 @@ class Service:
         raise_if_aborted(call.signal)  # what a handler returns when told to stop is not its answer
         return reply
 
-    def _start(self, call: Call) -> bytes | None:
+    def _start(self, call: IncomingCall) -> bytes | None:
         call.started = True  # before the look at the signal, so that "did not run" is never wrong
         if not call.is_wanted():
             call.started = False
@@ -281,31 +283,33 @@ class Service:
                 raise
             return None
 
-    async def _refuse(self, call: Call, code: int, reason: str) -> None:
+    async def _refuse(self, call: IncomingCall, code: int, reason: str) -> None:
         if not call.wants_reply:
             return
-        if self._word_refusal is None:
+        if self._encode_failure is None:
             line = " ".join(reason[:500].split()).encode(errors="replace").decode()
-            await self.link.send_if_possible(call.reply_to, b"", "", {ERROR_HEADER: line, ERROR_CODE_HEADER: str(code)})
+            await self.broker.send_if_possible(
+                call.reply_to, b"", "", {ERROR_HEADER: line, ERROR_CODE_HEADER: str(code)}
+            )
             return
         try:
             async with self._refusing:  # it takes a thread, as it may run the user's codec
-                body = await self._workers.run(partial(self._word_refusal, call.data, reason))
+                body = await self._workers.run(partial(self._encode_failure, call.data, reason))
         except HandlerFailed as failure:
             log.error("Could not encode an error for a caller on %s", self.subject, exc_info=failure.error)
         else:
-            await self.link.send_if_possible(call.reply_to, body)
+            await self.broker.send_if_possible(call.reply_to, body)
 
     async def drain(self, timeout: float | None) -> None:
         """Several may run at once, and the shortest `timeout` holds."""
         first, self._draining = not self._draining, True
         if first:
-            self.link.spawn(self._finish)
+            self.broker.spawn(self._finish)
         try:
             async with asyncio.timeout(timeout):
                 await self._drained.wait()
         except TimeoutError:
-            self._cut_short = True
+            self._drain_timed_out = True
             for call in self._calls:
                 call.abort(AbortedError(_CLOSED), leave_handler=True)
             with suppress(TimeoutError):
@@ -313,15 +317,15 @@ class Service:
             self._end()
 
     async def _finish(self) -> None:
-        await self.link.unlisten(self)
+        await self.broker.unlisten(self)
         while self._tasks:
             await asyncio.wait(self._tasks)
         with suppress(NatsError, TimeoutError):  # the process may exit next, so the replies must be out
-            await asyncio.wait_for(self.link.flush(), FLUSH_TIMEOUT)
+            await asyncio.wait_for(self.broker.flush(), FLUSH_TIMEOUT)
         self._end()
 
     def _end(self) -> None:
-        self.link.services.discard(self)
-        self._leaving += self._workers.close()
+        self.broker.services.discard(self)
+        self._ending_threads += self._workers.close()
         self._drained.set()
         self.ended.set()

@@ -15,9 +15,9 @@ from ..mcp.protocol import Json, call_error
 from ..mcp.server import PAGE_SIZE, ToolServer, as_request, id_of, report_progress
 from ..run import AbortSignal, RunContext, raise_if_aborted
 from ..tools.definition import ToolsLike
-from ._codec import Bodies, Codec
+from ._codec import BodyCodec, Codec
 from .connection import MAX_WORKERS, QUEUE_GROUP, NatsConnection, check_connection, check_subject
-from .service import BUSY, Call, NatsService
+from .service import BUSY, IncomingCall, NatsService
 
 _PAGE_OVERHEAD = 256  # bytes around the tools in a listing
 
@@ -30,7 +30,7 @@ class NatsTransport(BuiltInTransport):
     ) -> None:
         self._connection = check_connection(connection)
         self._subject = check_subject(subject)
-        self._bodies = Bodies(codec)
+        self._codec = BodyCodec(codec)
         self._ids = itertools.count(1)
         self.timeout = check_timeout(timeout)
 
@@ -40,14 +40,14 @@ class NatsTransport(BuiltInTransport):
             message["params"], protocol.modern_meta() | protocol.object_at(message, "params", "_meta")
         )
 
-        def on_note(data: bytes) -> None:
+        def on_progress(data: bytes) -> None:
             with suppress(ValueError):  # progress is not worth a call
-                report_progress(self._bodies.decode(data), run)
+                report_progress(self._codec.decode(data), run)
 
         try:
-            body = self._bodies.encode(message)
+            body = self._codec.encode(message)
             data = self._connection._request(
-                self._subject, body, self.timeout, run.signal, on_note, converse=method != "tools/list"
+                self._subject, body, self.timeout, run.signal, on_progress, offer_control=method != "tools/list"
             )
         except Exception as error:
             raise_if_aborted(run.signal)
@@ -56,7 +56,7 @@ class NatsTransport(BuiltInTransport):
 
     def _reply(self, data: bytes) -> Json:
         try:
-            reply = self._bodies.decode(data)
+            reply = self._codec.decode(data)
             if not isinstance(reply, dict):
                 raise ValueError(f"expected a JSON-RPC object, and got {protocol.cut(repr(reply), 100)}")
         except ValueError as error:
@@ -87,37 +87,39 @@ def serve_tools(
     work on it, one at a time; if it raises, that is logged.
     """
     server = ToolServer(tools, page_size=page_size, event_sink=event_sink, thread_scope=thread_scope)
-    bodies, link = Bodies(codec), check_connection(connection)._link()
+    body_codec, broker = BodyCodec(codec), check_connection(connection)._broker()
 
-    def answer(call: Call) -> bytes | None:
+    def answer(call: IncomingCall) -> bytes | None:
         if not call.wants_reply:
             log.debug("A message on %s has no reply subject, and was ignored", subject)
             return None
         try:
-            message = bodies.decode(call.data)
+            message = body_codec.decode(call.data)
         except ValueError as error:
-            return bodies.encode(protocol.failure(None, protocol.PARSE_ERROR, f"Parse error: {error}"))
-        reply = reply_to(message, call.signal, call.note)
-        return None if reply is None else bodies.encode(reply)
+            return body_codec.encode(protocol.failure(None, protocol.PARSE_ERROR, f"Parse error: {error}"))
+        reply = reply_to(message, call.signal, call.send_progress)
+        return None if reply is None else body_codec.encode(reply)
 
-    def reply_to(message: object, signal: AbortSignal, note: Callable[[bytes], None]) -> Json | None:
+    def reply_to(message: object, signal: AbortSignal, send_progress: Callable[[bytes], None]) -> Json | None:
         # Half, to leave room for a codec's envelope and its base64.
-        return server.answer(message, signal, lambda progress: note(bodies.encode(progress)), link.max_payload / 2)
+        return server.answer(
+            message, signal, lambda progress: send_progress(body_codec.encode(progress)), broker.max_payload / 2
+        )
 
     def refusal(data: bytes, reason: str) -> bytes:
         message = reply = None
         with suppress(ValueError):
-            message = bodies.decode(data)
+            message = body_codec.decode(data)
         # Only a tool needs a worker. An agent that was refused the list would answer its user without any tools.
         if reason == BUSY and protocol.object_at(message).get("method") not in ("tools/call", None):
             reply = reply_to(message, AbortSignal(), lambda _: None)
-        return bodies.encode(reply or protocol.failure(id_of(message), protocol.INTERNAL_ERROR, reason))
+        return body_codec.encode(reply or protocol.failure(id_of(message), protocol.INTERNAL_ERROR, reason))
 
     group = check_subject(queue, "queue group")  # with none, each server would run each call
     service = connection._service(subject, answer, refusal, group, max_workers, max_queued)
     size, name = server.largest
-    link.set_up(link.connect)
-    if size + _PAGE_OVERHEAD > (limit := link.max_payload):
+    broker.set_up(broker.connect)
+    if size + _PAGE_OVERHEAD > (limit := broker.max_payload):
         raise ValueError(
             f"tool {name} cannot be listed: its definition has {size:,} bytes, and the broker's max_payload is "
             f"{limit:,}. Shorten it, or raise that setting."

@@ -22,16 +22,16 @@ from .._base.logs import log
 from ..errors import AgentTimeoutError, describe
 from ..limits import backoff
 from ..run import on_abort, raise_if_aborted
-from ._dial import Address, Dialer, hang_up
-from ._loop import FLUSH_TIMEOUT, LoopThread, Wait, join_loop, leave_loop
+from ._connector import Address, Connector, hang_up
+from ._loop import FLUSH_TIMEOUT, LoopThread, PendingWork, join_loop, leave_loop
 from .errors import NatsError, RefusedError, TooLargeError
 
 T = TypeVar("T")
-Mail: TypeAlias = Msg | NatsError
+Delivery: TypeAlias = Msg | NatsError
 
 MAX_BACKLOG = 10_000  # messages that wait, to be sent or to be handled
 MAX_BACKLOG_BYTES = 64 * 2**20
-SIDE = "_"  # added to a reply subject, for all that is not the reply
+CONTROL_SUFFIX = "_"  # added to a reply subject, for all that is not the reply
 CANCEL = b"cancel"
 CLOSED = "The NATS connection is closed; make a new NatsConnection."
 _DENIED = re.compile(r'permissions violation for (publish|subscription) to "(.*?)"', re.IGNORECASE)
@@ -45,14 +45,14 @@ class Listener(Protocol):
     async def drain(self, timeout: float | None) -> None: ...
 
 
-class Mailbox:
+class ReplySubject:
     """A reply subject. `deliver` gets its messages, the loss of the broker, and any refusal of what it `watch`es."""
 
-    def __init__(self, link: "Link", deliver: Callable[[Mail], object]) -> None:
-        self.subject = f"{link.inbox}.{next(link.numbers)}"
+    def __init__(self, broker: "BrokerClient", deliver: Callable[[Delivery], object]) -> None:
+        self.subject = f"{broker.inbox}.{next(broker.numbers)}"
         self.deliver = deliver
         self.watched: set[tuple[str, str]] = set()
-        self._boxes = link.boxes
+        self._boxes = broker.reply_subjects
 
     def watch(self, action: str, subject: str) -> None:
         self.watched.add((action, subject.lower()))  # nats-py lowers the broker's error text
@@ -65,18 +65,18 @@ class Mailbox:
         del self._boxes[self.subject]
 
 
-class Link:
+class BrokerClient:
     """`run`, `post`, `call` and `close` are for any thread. All else belongs to the loop."""
 
-    def __init__(self, dialer: Dialer) -> None:
-        prefix = dialer.options.get("inbox_prefix") or "_INBOX"
-        self.dialer = dialer
+    def __init__(self, connector: Connector) -> None:
+        prefix = connector.options.get("inbox_prefix") or "_INBOX"
+        self.connector = connector
         self.inbox = f"{prefix.decode() if isinstance(prefix, bytes) else prefix}.{secrets.token_hex(11)}"
         self.inbox_refusal: NatsError | None = None
         self.numbers = itertools.count()
-        self.boxes: dict[str, Mailbox] = {}
+        self.reply_subjects: dict[str, ReplySubject] = {}
         self.services: set[Listener] = set()  # until they have drained
-        self.one_way: set[str] = set()  # subjects whose servers we are not allowed to answer
+        self.unanswerable_subjects: set[str] = set()  # subjects whose servers we are not allowed to answer
         self.max_payload = 2**20
         self.reconnected_at = self._failed_at = float("-inf")
         self.closed = False
@@ -87,7 +87,7 @@ class Link:
         self._restoring: asyncio.Task[None] | None = None
         self._listeners: dict[Listener, Subscription | None] = {}
         self._tasks: set[asyncio.Task[Any]] = set()
-        self._waits: set[Wait] = set()
+        self._waits: set[PendingWork] = set()
         self._posts: deque[tuple[str, tuple[bytes, ...]]] = deque()
         self._posts_due = self._dropping = self._ending = self._was_last = False
         self._ended = threading.Event()
@@ -100,7 +100,11 @@ class Link:
         self._runner.call(function, *arguments)
 
     def run(
-        self, work: Callable[[], Awaitable[T]], wait: Wait, late: str, on_note: Callable[[bytes], None] | None = None
+        self,
+        work: Callable[[], Awaitable[T]],
+        wait: PendingWork,
+        late: str,
+        on_progress: Callable[[bytes], None] | None = None,
     ) -> T:
         """Block until `work` has run on the loop. `late` is the message of a timeout."""
         self._waits.add(wait)  # before the look at `closed`, so that a close either is seen or sees us
@@ -119,8 +123,8 @@ class Link:
                         return value  # type: ignore[no-any-return]
                     if kind == "error":
                         raise value
-                    if kind == "note" and on_note and wait.remaining():
-                        on_note(value)
+                    if kind == "note" and on_progress and wait.seconds_left():
+                        on_progress(value)
         finally:
             wait.over = True
             self._waits.discard(wait)
@@ -129,10 +133,10 @@ class Link:
 
     def set_up(self, work: Callable[[], Awaitable[None]]) -> None:
         """`run`, with time enough to try every broker."""
-        seconds = self.dialer.options["connect_timeout"] * (len(self.dialer.addresses) + 4)
-        self.run(work, Wait(seconds), f"NATS at {self.dialer} did not answer within {seconds:g} s.")
+        seconds = self.connector.options["connect_timeout"] * (len(self.connector.addresses) + 4)
+        self.run(work, PendingWork(seconds), f"NATS at {self.connector} did not answer within {seconds:g} s.")
 
-    def _begin(self, work: Callable[[], Awaitable[object]], wait: Wait) -> None:
+    def _begin(self, work: Callable[[], Awaitable[object]], wait: PendingWork) -> None:
         async def perform() -> None:
             try:
                 outcome = "result", await work()
@@ -140,7 +144,7 @@ class Link:
                 outcome = "error", error
             except Exception as error:
                 log.debug("nats-py raised", exc_info=True)
-                outcome = "error", NatsError(f"NATS at {self.dialer} failed: {describe(error)}")
+                outcome = "error", NatsError(f"NATS at {self.connector} failed: {describe(error)}")
             wait.task = None
             wait.mail.put(outcome)
 
@@ -166,11 +170,11 @@ class Link:
     async def _try_to_connect(self) -> NatsError | None:
         now, again = asyncio.get_running_loop().time, self._address is not None
         try:
-            self._client, self._address = await self.dialer.dial(self._on_error, self._on_loss)
+            self._client, self._address = await self.connector.connect_to_any(self._on_error, self._on_loss)
             self.max_payload = self._client.max_payload
             self.inbox_refusal = None
-            self.one_way.clear()
-            async with asyncio.timeout(self.dialer.options["connect_timeout"]):
+            self.unanswerable_subjects.clear()
+            async with asyncio.timeout(self.connector.options["connect_timeout"]):
                 try:
                     await self._subscribe(f"{self.inbox}.*", "", self._route)
                 except RefusedError as error:  # a user who only publishes, or only serves, can do without
@@ -182,7 +186,7 @@ class Link:
             if self._client is not None:
                 self._on_loss(self._client)
             self._failed_at = now()
-            return error if isinstance(error, NatsError) else NatsError(f"NATS at {self.dialer}: {describe(error)}")
+            return error if isinstance(error, NatsError) else NatsError(f"NATS at {self.connector}: {describe(error)}")
         finally:
             self._attempt = None
         if again:
@@ -194,12 +198,12 @@ class Link:
         if client is not self._client or self._address is None:
             return
         self._client = None
-        self.dialer.remember_cluster(client, self._address)
+        self.connector.remember_cluster(client, self._address)
         hang_up(client)
         self.spawn(self._dismiss, client)
         why = f" ({client.last_error})" if client.last_error else ""
         text = f"The connection to NATS at {self._address.url} was {'closed' if self.closed else 'lost'}{why}."
-        for box in tuple(self.boxes.values()):
+        for box in tuple(self.reply_subjects.values()):
             box.deliver(NatsError(text))
         if not self.closed:
             log.warning("%s", text)
@@ -214,7 +218,7 @@ class Link:
         """Servers must come back by themselves. Callers connect when they next need to."""
         failures, last = -2, ""
         while self._listeners and not self.closed and self._client is None:
-            await asyncio.sleep(backoff(failures, max(self.dialer.options["reconnect_time_wait"], 0.05)))
+            await asyncio.sleep(backoff(failures, max(self.connector.options["reconnect_time_wait"], 0.05)))
             failures += 1
             try:
                 await self.connect()
@@ -225,21 +229,23 @@ class Link:
     async def _on_error(self, error: Exception) -> None:
         watchers = []
         if denied := _DENIED.search(str(error)):
-            watchers = [box for box in self.boxes.values() if (denied[1].lower(), denied[2].lower()) in box.watched]
+            watchers = [
+                box for box in self.reply_subjects.values() if (denied[1].lower(), denied[2].lower()) in box.watched
+            ]
             for box in watchers:
                 box.deliver(RefusedError(f"NATS refused: {denied[0]}. Check this user's permissions."))
         expected = isinstance(error, OSError) or "EOF" in str(error) or (watchers and not self._attempt)
         (log.debug if expected or self.inbox.lower() in str(error) else log.warning)("NATS reported: %s", error)
 
     async def _route(self, message: Msg) -> None:
-        if box := self.boxes.get(message.subject.removesuffix(SIDE)):
+        if box := self.reply_subjects.get(message.subject.removesuffix(CONTROL_SUFFIX)):
             box.deliver(message)
-        elif message.reply and message.subject.endswith(SIDE):  # a server asks to start what nobody waits for
+        elif message.reply and message.subject.endswith(CONTROL_SUFFIX):  # a server asks to start what nobody waits for
             await self.send_if_possible(message.reply, CANCEL)
 
     def _connected(self) -> Client:
         if self._client is None or not self._client.is_connected:
-            raise NatsError(f"The connection to NATS at {self.dialer} was lost, and nothing was sent.")
+            raise NatsError(f"The connection to NATS at {self.connector} was lost, and nothing was sent.")
         return self._client
 
     # Sending
@@ -256,7 +262,7 @@ class Link:
                 f"{self.max_payload:,}. Send less, or raise that setting."
             )
         if client.pending_data_size > MAX_BACKLOG_BYTES:
-            raise NatsError(f"NATS at {self.dialer} is not taking messages, so this one was not sent.")
+            raise NatsError(f"NATS at {self.connector} is not taking messages, so this one was not sent.")
         await client.publish(subject, data, reply, dict(headers) if headers else None)
 
     async def send_if_possible(self, *message: Any) -> None:
@@ -267,8 +273,8 @@ class Link:
 
     async def confirmed(self, action: str, subject: str, step: Callable[[], Awaitable[T]]) -> T:
         """Take a step, then wait for the broker's answer to a ping, which follows any refusal of that step."""
-        outcome: asyncio.Queue[Mail | None] = asyncio.Queue()
-        with Mailbox(self, outcome.put_nowait) as box:
+        outcome: asyncio.Queue[Delivery | None] = asyncio.Queue()
+        with ReplySubject(self, outcome.put_nowait) as box:
             box.watch(action, subject)
             value = await step()
             ping = self.spawn(self._connected().flush, 24 * 3600)  # whoever waits for us has the real deadline

@@ -21,8 +21,8 @@ from .errors import NatsError, RefusedError
 
 # nats-py's own reconnecting sends what it had buffered, long after those callers gave up. So each of its clients
 # serves for one socket, and we make the next.
-_FIXED = {"allow_reconnect": False, "max_reconnect_attempts": 1, "pending_size": 0}
-_AS_WE_BEHAVE = {"allow_reconnect": True, "max_reconnect_attempts": -1, "pending_size": 0}
+_FORCED = {"allow_reconnect": False, "max_reconnect_attempts": 1, "pending_size": 0}
+_HARMLESS = {"allow_reconnect": True, "max_reconnect_attempts": -1, "pending_size": 0}
 _DEFAULTS = {"connect_timeout": 2, "reconnect_time_wait": 1, "ping_interval": 10}
 _CALLBACKS = re.compile(r"(error|disconnected|closed|discovered_server|reconnected|lame_duck_mode)_cb|.*_handler")
 
@@ -41,7 +41,7 @@ class Address:
     options: dict[str, Any] = field(repr=False)
 
 
-def _address(text: object) -> Address:
+def _parse_address(text: object) -> Address:
     if not isinstance(text, str):
         raise TypeError(f"a NATS URL is a string, not {type(text).__name__}")
     scheme, _, rest = text.strip().partition("://") if "://" in text else ("nats", "", text.strip())
@@ -60,36 +60,36 @@ def _address(text: object) -> Address:
     return Address(url, {"user": user, "password": password} if colon else {"token": user} if user else {})
 
 
-def _checked(options: dict[str, Any]) -> dict[str, Any]:
+def _check_options(options: dict[str, Any]) -> dict[str, Any]:
     known = set(inspect.signature(Client.connect).parameters) - {"self", "servers"}
     for name, value in options.items():
         if name not in known:
             raise TypeError(f"{name} is not an option of NatsConnection; it takes those of nats-py's connect()")
         if _CALLBACKS.fullmatch(name):
             raise TypeError(f"{name} would run on the private event loop; watch the 'yiemagent' logger instead")
-        if name in _FIXED and value != _AS_WE_BEHAVE[name]:
+        if name in _FORCED and value != _HARMLESS[name]:
             log.warning("NatsConnection ignores %s: it always reconnects, and never buffers requests", name)
         if name in _DEFAULTS and check_timeout(value, name) is None:
             raise ValueError(f"{name} must be a number of seconds")
         if name == "tls" and not isinstance(value, ssl.SSLContext | None):
             raise TypeError("tls must be an ssl.SSLContext, such as ssl.create_default_context()")
-    return _DEFAULTS | options | _FIXED
+    return _DEFAULTS | options | _FORCED
 
 
-class Dialer:
+class Connector:
     def __init__(self, url: str | Iterable[str], options: dict[str, Any]) -> None:
         if isinstance(url, str):  # NATS_URL holds several with commas, but so may a password
             url = re.split(r",(?=\s*\w+://)" if "@" in url else ",", url)
-        if not isinstance(url, Iterable) or not (addresses := [_address(each) for each in url]):
+        if not isinstance(url, Iterable) or not (addresses := [_parse_address(each) for each in url]):
             raise TypeError("url must be a NATS URL, such as nats://127.0.0.1:4222, or a list of them")
         self.addresses = addresses
-        self.options = _checked(options)
+        self.options = _check_options(options)
         self._discovered: list[Address] = []
 
     def __str__(self) -> str:
         return ", ".join(address.url for address in self.addresses)
 
-    async def dial(
+    async def connect_to_any(
         self, on_error: Callable[[Exception], Awaitable[None]], on_loss: Callable[[Client], None]
     ) -> tuple[Client, Address]:
         """Try each broker once."""
