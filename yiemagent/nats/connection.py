@@ -12,10 +12,12 @@ from .._base.jsonable import to_json
 from ..run import AbortSignal, RunContext
 from ._broker import BrokerClient
 from ._connector import Connector
+from ._incoming import IncomingCall
 from ._loop import PendingWork
 from ._request import request
+from ._server import SubjectServer
 from ._workers import in_handler
-from .service import IncomingCall, NatsService, SubjectServer
+from .service import NatsService
 
 Body: TypeAlias = bytes | str | Mapping[str, Any] | list[Any]
 
@@ -113,7 +115,9 @@ class NatsConnection:
             reply = handle(call.data, run=RunContext(signal=call.signal))
             return as_bytes(b"" if reply is None else reply) if call.wants_reply else None
 
-        return self._service(subject, answer, None, queue, max_workers, max_queued).start()
+        server = self._service(subject, answer, None, queue, max_workers, max_queued)
+        server.start()
+        return NatsService(server)
 
     def close(self, timeout: float | None = 5) -> None:
         """Fail the calls in flight, give this connection's servers `timeout` seconds to drain, and hang up."""

@@ -16,8 +16,10 @@ from ..mcp.server import PAGE_SIZE, ToolServer, as_request, id_of, report_progre
 from ..run import AbortSignal, RunContext, raise_if_aborted
 from ..tools.definition import ToolsLike
 from ._codec import BodyCodec, Codec
+from ._incoming import IncomingCall
+from ._server import BUSY
 from .connection import MAX_WORKERS, QUEUE_GROUP, NatsConnection, check_connection, check_subject
-from .service import BUSY, IncomingCall, NatsService
+from .service import NatsService
 
 _PAGE_OVERHEAD = 256  # bytes around the tools in a listing
 
@@ -124,4 +126,5 @@ def serve_tools(
             f"tool {name} cannot be listed: its definition has {size:,} bytes, and the broker's max_payload is "
             f"{limit:,}. Shorten it, or raise that setting."
         )
-    return service.start()
+    service.start()
+    return NatsService(service)
