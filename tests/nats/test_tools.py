@@ -156,7 +156,7 @@ def test_a_pool_has_room_again_by_the_time_that_its_caller_has_the_reply(connect
 @pytest.mark.parametrize("how", ["timeout", "abort", "close"])
 def test_a_queued_call_whose_caller_gave_up_never_starts(nats_server, connect, client, gate, how, monkeypatch):
     monkeypatch.setattr(
-        "yiemagent.nats._incoming._CONFIRM_TIMEOUT", 600
+        "yiemagent.nats._server._CONFIRM_TIMEOUT", 600
     )  # nor does it hold the worker until that runs out
     server = serve_tools(connect(), "tools", [holding(gate)], max_workers=1, max_queued=2)
     first = in_background(client.call_tool, "hold")

@@ -1,10 +1,9 @@
 """How a dict becomes a message's body."""
 
-import json
 from typing import Any, Protocol
 
 from .._base.callbacks import refuse_async
-from .._base.jsonable import to_json
+from .._base.jsonable import from_json, to_json
 from ..errors import describe
 
 
@@ -16,7 +15,10 @@ class Codec(Protocol):
 
 
 class BodyCodec:
-    """Plain JSON, or the user's codec. `decode` raises `ValueError` for whatever cannot be read."""
+    """Writes and reads bodies as plain JSON, or with the user's codec.
+
+    `decode` raises `ValueError` for whatever cannot be read.
+    """
 
     def __init__(self, codec: Codec | None) -> None:
         if codec is not None:
@@ -24,20 +26,20 @@ class BodyCodec:
                 if not callable(method := getattr(codec, name, None)):
                     raise TypeError("a codec has the methods encode(dict) -> bytes and decode(bytes) -> dict")
                 refuse_async(method, f"the codec's {name}")
-        self._codec = codec
+        self.custom = codec
 
     def encode(self, message: dict[str, Any]) -> bytes:
-        if self._codec is None:
+        if self.custom is None:
             # Not ASCII escapes, which would double Thai text's share of `max_payload`.
             return to_json(message).encode(errors="backslashreplace")
-        body: object = self._codec.encode(message)
+        body: object = self.custom.encode(message)
         if not isinstance(body, bytes | bytearray):
             raise TypeError(f"the codec's encode must return bytes, not {type(body).__name__}")
         return bytes(body)
 
     def decode(self, data: bytes) -> Any:
         try:
-            return json.loads(data) if self._codec is None else self._codec.decode(data)
+            return from_json(data) if self.custom is None else self.custom.decode(data)
         except Exception as error:
-            what = "is not JSON" if self._codec is None else "could not be decoded by the codec"
+            what = "is not JSON" if self.custom is None else "could not be decoded by the codec"
             raise ValueError(f"the body {what} ({describe(error)[:200]}); it begins {data[:100]!r}") from error

@@ -13,6 +13,7 @@ from urllib.parse import unquote, urlsplit
 
 from attrs import field, frozen
 from nats.aio.client import Client
+from nats.aio.transport import TcpTransport
 
 from .._base.cancel import check_timeout
 from .._base.logs import log
@@ -22,6 +23,7 @@ from .errors import NatsError, RefusedError
 # nats-py's own reconnecting sends what it had buffered, long after those callers gave up. So each of its clients
 # serves for one socket, and we make the next.
 _FORCED = {"allow_reconnect": False, "max_reconnect_attempts": 1, "pending_size": 0}
+# A user who gives one of these values asks for what we do anyway, and gets no warning.
 _HARMLESS = {"allow_reconnect": True, "max_reconnect_attempts": -1, "pending_size": 0}
 _DEFAULTS = {"connect_timeout": 2, "reconnect_time_wait": 1, "ping_interval": 10}
 _CALLBACKS = re.compile(r"(error|disconnected|closed|discovered_server|reconnected|lame_duck_mode)_cb|.*_handler")
@@ -29,7 +31,7 @@ _CALLBACKS = re.compile(r"(error|disconnected|closed|discovered_server|reconnect
 
 class _Client(Client):
     async def flush(self, timeout: int = 10) -> None:
-        """nats-py's ping overtakes what it has yet to write, so its answer alone proves nothing about that."""
+        """nats-py's ping overtakes the messages that it has yet to write. Only a second ping comes after them."""
         if self.pending_data_size:
             await super().flush(timeout)
         await super().flush(timeout)
@@ -37,6 +39,8 @@ class _Client(Client):
 
 @frozen
 class Address:
+    """One broker, and the options of `connect()` that log in there."""
+
     url: str  # without credentials, so it may be shown
     options: dict[str, Any] = field(repr=False)
 
@@ -77,6 +81,8 @@ def _check_options(options: dict[str, Any]) -> dict[str, Any]:
 
 
 class Connector:
+    """The brokers and options that a user gave, and the way to a connected nats-py client."""
+
     def __init__(self, url: str | Iterable[str], options: dict[str, Any]) -> None:
         if isinstance(url, str):  # NATS_URL holds several with commas, but so may a password
             url = re.split(r",(?=\s*\w+://)" if "@" in url else ",", url)
@@ -92,7 +98,7 @@ class Connector:
     async def connect_to_any(
         self, on_error: Callable[[Exception], Awaitable[None]], on_loss: Callable[[Client], None]
     ) -> tuple[Client, Address]:
-        """Try each broker once."""
+        """Try each broker once. `on_error` and `on_loss` hear from the client once it is connected."""
         addresses = list(self.addresses)
         if not self.options.get("dont_randomize"):
             random.SystemRandom().shuffle(addresses)
@@ -117,22 +123,19 @@ class Connector:
                 raise error  # or nats-py would try again and again
             await on_error(error)
 
-        async def closed() -> None:
-            on_loss(client)
-
         options = address.options | {name: value for name, value in self.options.items() if value is not None}
         try:
             async with asyncio.timeout(options["connect_timeout"]):
-                await client.connect(address.url, error_cb=report, closed_cb=closed, **options)
+                await client.connect(address.url, error_cb=report, **options)
             if not client.is_connected:
                 raise ConnectionError("it hung up before it answered")
         except BaseException:
             hang_up(client)
             raise
         connected = True
-        # `closed_cb` stays silent when the last write fails, and when a peer's bytes break nats-py's parser.
-        if reader := getattr(client, "_reading_task", None):
-            reader.add_done_callback(lambda _: on_loss(client))
+        # Not `closed_cb`, which stays silent when the last write fails, and when a peer's bytes break nats-py's parser.
+        # The end of its reading task shows every loss.
+        client._reading_task.add_done_callback(lambda _: on_loss(client))  # type: ignore[union-attr]
         return client
 
     def remember_cluster(self, client: Client, address: Address) -> None:
@@ -145,7 +148,7 @@ class Connector:
 
 def hang_up(client: Client) -> None:
     """Close the socket now. nats-py would first wait to write its buffer, which a frozen broker never allows."""
-    if writer := getattr(getattr(client, "_transport", None), "_bare_io_writer", None):
+    if isinstance(client._transport, TcpTransport) and (writer := client._transport._bare_io_writer):
         with suppress(OSError):  # a forked child holds a copy, which would keep a merely closed socket alive
             writer.transport.get_extra_info("socket").shutdown(socket.SHUT_RDWR)
         writer.transport.abort()

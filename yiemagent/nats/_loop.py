@@ -1,9 +1,13 @@
-"""The private event loop: one for each process, alive while a connection uses it. No user code runs on it."""
+"""The private event loop on which nats-py runs. No user code runs on it.
+
+Theory of operation. A process has at most one loop. It starts when the first connection needs it, and stops when the
+last one leaves. The loop is made on its own thread, where no interrupt is raised, so nobody ever finds half of one.
+If callers race, or try again after an interrupt, several threads may be started: the first makes the loop, and the
+others only register their user and end. One lock guards the loop and its users, and no other is taken under it.
+"""
 
 import asyncio
 import atexit
-import math
-import queue
 import selectors
 import socket
 import sys
@@ -14,36 +18,30 @@ from contextlib import suppress
 from contextvars import Context
 from typing import Any, Protocol
 
-from .._base.cancel import deadline_after, time_left
-from .._base.fork import PerProcess, halt_if_forked, this_process
+from .._base.fork import PerProcess, this_process
 from .._base.logs import log
-from ..run import AbortSignal
+from .._base.threads import Event, start_thread
+from .errors import NatsError
 
 FLUSH_TIMEOUT = 1.0  # seconds that a closing connection gives the broker to take its last messages
 
 
-class PendingWork:
-    """A thread's wait for work on the loop, which looks at `seconds_left()` before it acts for that thread."""
+class PrivateLoop(asyncio.SelectorEventLoop):
+    """An event loop that is safe to fork beside. Make it on the thread that will run it."""
 
-    def __init__(self, timeout: float | None, signal: AbortSignal | None = None) -> None:
-        self.timeout = timeout
-        self.deadline = deadline_after(timeout)
-        self.signal = signal or AbortSignal()
-        self.mail: queue.SimpleQueue[tuple[str, Any]] = queue.SimpleQueue()
-        self.over = False
-        self.task: asyncio.Task[None] | None = None
+    def __init__(self) -> None:
+        self.thread = threading.current_thread()
+        self._process = this_process()
+        # Not epoll, whose state a forked child shares: the child's finalizers would take our sockets out of it.
+        selector = getattr(selectors, "PollSelector", selectors.SelectSelector)()
+        self._select, selector.select = selector.select, self._select_in_own_process  # type: ignore[method-assign]
+        super().__init__(selector)
 
-    def seconds_left(self) -> float:
-        left = 0 if self.over or self.signal.aborted else time_left(self.deadline)
-        return math.inf if left is None else left
+    def call(self, function: Callable[..., object], *arguments: Any) -> None:
+        """From any thread. The empty context keeps a web request's variables from outliving it in our tasks."""
+        with suppress(RuntimeError):  # the loop has ended, and every wait on it has been failed
+            self.call_soon_threadsafe(function, *arguments, context=Context())
 
-    def cancel_if_unwanted(self) -> None:
-        """Ends the work in silence: the waiting thread reports its own timeout or abort."""
-        if not self.seconds_left():
-            raise asyncio.CancelledError
-
-
-class _Loop(asyncio.SelectorEventLoop):
     async def getaddrinfo(self, host: Any, port: Any, **hints: Any) -> Any:
         """On a daemon thread. asyncio's pool holds up the exit, and takes no work once the main thread has ended."""
         found: Future[Any] = Future()
@@ -55,45 +53,27 @@ class _Loop(asyncio.SelectorEventLoop):
             except Exception as error:
                 found.set_exception(error)
 
-        threading.Thread(target=resolve, name="yiemagent-nats-resolver", daemon=True).start()
+        start_thread("nats-resolver", resolve)
         return await asyncio.wrap_future(found)
 
-
-class LoopThread:
-    def __init__(self) -> None:
-        self.ended = threading.Event()
-        self.thread = threading.Thread(target=Context().run, args=[self._run], name="yiemagent-nats", daemon=True)
-        self._process = this_process()
-        # Not epoll, whose state a forked child shares: the child's finalizers would take our sockets out of it.
-        selector = getattr(selectors, "PollSelector", selectors.SelectSelector)()
-        self._select, selector.select = selector.select, self._select_in_own_process  # type: ignore[method-assign]
-        self.loop = _Loop(selector)
-        self.loop.set_exception_handler(self._report)
-
-    def call(self, function: Callable[..., object], *arguments: Any) -> None:
-        """From any thread. The empty context keeps a web request's variables from outliving it in our tasks."""
-        with suppress(RuntimeError):  # the loop has ended, and every wait on it has been failed
-            self.loop.call_soon_threadsafe(function, *arguments, context=Context())
+    def default_exception_handler(self, context: dict[str, Any]) -> None:
+        if self._process.is_current:
+            log.debug("NATS event loop: %s", context["message"], exc_info=context.get("exception"))
 
     def _select_in_own_process(self, timeout: float | None = None) -> Any:
         ready = self._select(timeout)
-        halt_if_forked(self._process)
+        self._process.park_if_forked()
         return ready
 
-    def _report(self, loop: object, context: dict[str, Any]) -> None:
-        if this_process() == self._process:
-            log.debug("NATS event loop: %s", context["message"], exc_info=context.get("exception"))
-
-    def _run(self) -> None:
+    def run_and_close(self) -> None:
         undo = _hide_from_other_greenlets()
-        self.loop.run_forever()
-        if tasks := asyncio.all_tasks(self.loop):
+        self.run_forever()
+        if tasks := asyncio.all_tasks(self):
             for task in tasks:
                 task.cancel()
-            self.loop.run_until_complete(asyncio.wait(tasks, timeout=FLUSH_TIMEOUT))
-        self.loop.close()
+            self.run_until_complete(asyncio.wait(tasks, timeout=FLUSH_TIMEOUT))
+        self.close()
         undo()
-        self.ended.set()
 
 
 def _hide_from_other_greenlets() -> Callable[[], object]:
@@ -127,48 +107,63 @@ def _hide_from_other_greenlets() -> Callable[[], object]:
     return undo
 
 
-class _User(Protocol):
+class LoopUser(Protocol):
+    loop: PrivateLoop | None  # set when it joins, and kept after it leaves
+
     def close(self, timeout: float | None) -> None: ...
 
 
-class _Users:
-    """Holds on to them, too: in a forked child, nothing of the parent's may be collected."""
+class SharedLoop:
+    """This process's loop and its users. It keeps them alive, so that a forked child collects none of the parent's."""
 
     def __init__(self) -> None:
-        self.lock = threading.Lock()
-        self.all: set[_User] = set()
-        self.running: LoopThread | None = None
+        self.users: set[LoopUser] = set()
+        self._lock = threading.Lock()
+        self.loop: PrivateLoop | None = None
+        self._failure = ""  # why the last start failed
+
+    def join(self, user: LoopUser) -> PrivateLoop:
+        """Set `user.loop`, and start the loop if none runs. After an interrupt, the user may or may not have joined."""
+        with self._lock:
+            self._register(user)
+        if user.loop is None:
+            tried = Event()
+            start_thread("nats", lambda: self._start(user, tried))
+            tried.wait()
+        if user.loop is None:
+            raise NatsError(f"Could not start the event loop for NATS: {self._failure}")
+        return user.loop
+
+    def _register(self, user: LoopUser) -> None:
+        if self.loop is not None and user.loop is None:
+            user.loop = self.loop  # no interrupt can come between this line and the next
+            self.users.add(user)
+
+    def _start(self, user: LoopUser, tried: Event) -> None:
+        try:
+            with self._lock:
+                if self.loop is None and user.loop is None:
+                    self.loop = PrivateLoop()
+                self._register(user)
+        except OSError as error:  # the process has no file descriptors left
+            self._failure = str(error)
+        tried.set()
+        if user.loop is not None and user.loop.thread is threading.current_thread():
+            user.loop.run_and_close()
+
+    def leave(self, user: LoopUser) -> None:
+        """On the loop, which stops if that was its last user."""
+        with self._lock:
+            self.users.discard(user)
+            if not self.users:
+                self.loop = None
+                asyncio.get_running_loop().stop()
 
 
-_users = PerProcess(_Users)
-
-
-def join_loop(user: _User) -> LoopThread:
-    users, new = _users.get(), None
-    with users.lock:
-        if users.running is None:
-            users.running = new = LoopThread()
-        users.all.add(user)
-        running = users.running
-    if new is not None:
-        new.thread.start()
-    return running
-
-
-def leave_loop(user: _User) -> bool:
-    """On the loop. True if that was its last user, so that it ends."""
-    users = _users.get()
-    with users.lock:
-        users.all.discard(user)
-        if users.all or users.running is None:
-            return False
-        last, users.running = users.running, None
-    last.loop.stop()
-    return True
+shared_loop = PerProcess(SharedLoop)
 
 
 @atexit.register
 def _send_what_is_left() -> None:
-    if users := _users.peek():
-        for user in tuple(users.all):
-            user.close(0)
+    for user in tuple(shared_loop.get().users):
+        user.close(0)

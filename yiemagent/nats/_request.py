@@ -1,16 +1,17 @@
 """The caller's side of a request.
 
 A request may wait, in the broker or in a paused server, until its caller has given up, and clocks on two machines
-cannot be compared. So our servers ask first:
+cannot be compared. So our servers ask before they start. That takes control messages beside the request and its reply:
 
-    caller -> subject       the request; its headers offer a conversation and give the seconds left
+    caller -> subject       the request; its headers offer control messages and give the seconds left
     server -> reply + "_"   "may I start?"
-    caller -> server        the seconds left, which the server counts from the moment that it asked
+    caller -> server        "yes": the seconds left, which the server counts from the moment that it asked
     server -> reply + "_"   progress, any number of times
+    caller -> server        "ping" each second, to learn whether the server has died
     caller -> server        "cancel", if it gives up
     server -> reply         the reply
 
-Any other responder ignores the headers and just replies.
+Any other responder ignores the headers and just replies. All but `send_request` runs on the event loop.
 """
 
 import asyncio
@@ -19,8 +20,8 @@ import math
 from nats.aio.msg import Msg
 
 from ..limits import backoff
-from ._broker import CANCEL, CONTROL_SUFFIX, MAX_BACKLOG, BrokerClient, Delivery, ReplySubject
-from ._loop import PendingWork
+from ._bridge import PendingWork, ThreadBridge
+from ._broker import CANCEL, CONTROL_SUFFIX, BrokerClient, Delivery, ReplySubject
 from .errors import NatsError, NoRespondersError, RefusedError
 
 CALLER_HEADER = "Yiemagent-Caller"
@@ -34,62 +35,69 @@ _PING_INTERVAL = 1.0
 
 
 class _NotAllowedToAnswer(Exception):
-    pass
+    """Our permissions kept our "yes" from the server, so it has not started."""
 
 
 def nobody_listens(message: Msg) -> bool:
+    """Whether this is the broker's own answer to a message that had no subscriber."""
     return not message.data and (message.headers or {}).get("Status") == "503"
 
 
-async def request(broker: BrokerClient, subject: str, data: bytes, wait: PendingWork, *, offer_control: bool) -> bytes:
-    """It is sent again only when it is certain that nobody has begun on it."""
+def send_request(bridge: ThreadBridge, subject: str, data: bytes, pending: PendingWork, control: bool = True) -> bytes:
+    """Block until the reply comes. Without `control`, the server is offered no control messages."""
+    message = f"The request to {subject} timed out after {pending.scope.timeout} s. It may have run."
+    return bridge.run(lambda: _request(bridge.broker, subject, data, pending, control), pending, message)
+
+
+async def _request(broker: BrokerClient, subject: str, data: bytes, pending: PendingWork, control: bool) -> bytes:
+    """The request is sent again only when it is certain that nobody has begun on it."""
     await broker.connect()
     if broker.inbox_refusal is not None:
         raise RefusedError(str(broker.inbox_refusal))
-    failures = -3
+    failures = -3  # from below zero, so that the first pauses are short
     while True:
-        wait.cancel_if_unwanted()
+        pending.cancel_if_unwanted()
         try:
-            return await _Request(broker, subject, wait).make(
-                data, offer_control and subject not in broker.unanswerable_subjects
-            )
+            with_control = control and subject not in broker.unanswerable_subjects
+            return await _Attempt(broker, subject, pending).send(data, with_control)
         except _NotAllowedToAnswer:
             broker.unanswerable_subjects.add(subject)
         except NoRespondersError:
-            pause = backoff(failures := failures + 1, 0.25)
-            if (
-                asyncio.get_running_loop().time() > broker.reconnected_at + _RECONNECT_GRACE
-                or wait.seconds_left() < 2 * pause
-            ):
+            failures += 1
+            pause = backoff(failures, 0.25)
+            just_reconnected = asyncio.get_running_loop().time() <= broker.reconnected_at + _RECONNECT_GRACE
+            if not just_reconnected or pending.seconds_left() < 2 * pause:
                 raise
             await asyncio.sleep(pause)
 
 
-class _Request:
-    def __init__(self, broker: BrokerClient, subject: str, wait: PendingWork) -> None:
-        self._broker, self._subject, self._wait = broker, subject, wait
+class _Attempt:
+    """One sending of a request, and the wait for its reply."""
+
+    def __init__(self, broker: BrokerClient, subject: str, pending: PendingWork) -> None:
+        self._broker, self._subject, self._pending = broker, subject, pending
         self._deliveries: asyncio.Queue[Delivery] = asyncio.Queue()
         self._replies = ReplySubject(broker, self._deliveries.put_nowait)
         self._servers: list[str] = []  # those that we let start; more than one only across queue groups
-        self._timer: asyncio.TimerHandle | None = None
+        self._pinging: asyncio.Task[None] | None = None
 
-    async def make(self, data: bytes, offer_control: bool) -> bytes:
-        broker, box, seconds = self._broker, self._replies, self._wait.seconds_left()
+    async def send(self, data: bytes, offer_control: bool) -> bytes:
+        seconds = self._pending.seconds_left()
         headers = {TIMEOUT_HEADER: f"{seconds:.3f}"} if seconds < math.inf else {}
         if offer_control:
-            headers[CALLER_HEADER] = box.subject
-        with box:
-            box.watch("publish", self._subject)
-            await broker.send(self._subject, data, box.subject, headers)
+            headers[CALLER_HEADER] = self._replies.subject
+        with self._replies:
+            self._replies.watch("publish", self._subject)
+            await self._broker.send(self._subject, data, self._replies.subject, headers)
             try:
                 return await self._reply()
             except asyncio.CancelledError:
                 for server in self._servers:
-                    await broker.send_if_possible(server, CANCEL)
+                    await self._broker.send_if_possible(server, CANCEL)
                 raise
             finally:
-                if self._timer is not None:
-                    self._timer.cancel()
+                if self._pinging is not None:
+                    self._pinging.cancel()
 
     async def _reply(self) -> bytes:
         while True:
@@ -106,8 +114,8 @@ class _Request:
                 await self._let_start(delivery.reply)
             elif nobody_listens(delivery):
                 raise NatsError(f"The server on {self._subject} went away before it replied. The request may have run.")
-            elif self._wait.mail.qsize() < MAX_BACKLOG:
-                self._wait.mail.put(("note", delivery.data))
+            else:
+                self._pending.report(delivery)
 
     def _body(self, reply: Msg) -> bytes:
         if nobody_listens(reply):
@@ -120,26 +128,21 @@ class _Request:
         return reply.data
 
     async def _let_start(self, server: str) -> None:
-        seconds = self._wait.seconds_left()
-        if seconds <= min(_START_MARGIN, (self._wait.timeout or 0) / 4):
+        seconds = self._pending.seconds_left()
+        # With too little time left, the server would start after we have reported a timeout.
+        if seconds <= min(_START_MARGIN, (self._pending.scope.timeout or 0) / 4):
             await self._broker.send_if_possible(server, CANCEL)
             return
         if not self._servers:
             self._replies.watched.clear()  # the request got through, so a refusal of its subject is about another
+            self._pinging = self._broker.spawn(self._ping, server)
         self._servers.append(server)
         self._replies.watch("publish", server)
         await self._broker.send_if_possible(server, b"%f" % seconds)
-        if self._timer is None:
-            self._ping_later()
 
-    def _ping_later(self) -> None:
+    async def _ping(self, server: str) -> None:
         """If the server has died, the broker answers with "no responders", long before our deadline."""
-
-        def ping() -> None:
-            self._replies.watched.clear()  # a refusal may now be of a ping, and no longer proves that our "yes" was lost
-            self._broker.spawn(
-                self._broker.send_if_possible, self._servers[0], PING, self._replies.subject + CONTROL_SUFFIX
-            )
-            self._ping_later()
-
-        self._timer = asyncio.get_running_loop().call_later(_PING_INTERVAL, ping)
+        while True:
+            await asyncio.sleep(_PING_INTERVAL)
+            self._replies.watched.clear()  # a refusal may now be of a ping, so it does not prove our "yes" was lost
+            await self._broker.send_if_possible(server, PING, self._replies.subject + CONTROL_SUFFIX)

@@ -1,4 +1,9 @@
-"""The threads on which handlers run."""
+"""The threads on which handlers run.
+
+Theory of operation. A worker is a thread with its own queue of jobs, and is busy or idle. Only the event loop hands out
+jobs and keeps the idle ones, so there is no lock. A worker ends when it is handed None: after some idle seconds, or
+when the pool closes.
+"""
 
 import asyncio
 import queue
@@ -7,40 +12,47 @@ from collections.abc import Callable
 from contextvars import Context
 from functools import partial
 from typing import Any, TypeVar
+from weakref import WeakSet
 
-from ._broker import BrokerClient
+from .._base.threads import start_thread
+from ._bridge import ThreadBridge
 
 T = TypeVar("T")
 
 _IDLE_SECONDS = 5.0
+_worker_threads: WeakSet[threading.Thread] = WeakSet()
 
 
-class _Worker(threading.Thread):
+class HandlerFailed(Exception):
+    """Its one argument is what a job raised, which must not be taken for an error of our own."""
+
+
+class _Worker:
     def __init__(self) -> None:
-        super().__init__(name="yiemagent-nats-worker", daemon=True)
         self.jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self.thread = start_thread("nats-worker", self._run)
+        _worker_threads.add(self.thread)
 
-    def run(self) -> None:
+    def _run(self) -> None:
         while job := self.jobs.get():
             job()
-            del job
+            del job  # an idle thread must not keep a request alive
 
 
 def in_handler() -> bool:
-    """A handler that closed its server and waited for the drain would wait for itself."""
-    return isinstance(threading.current_thread(), _Worker)
+    """Whether this thread is a worker. A handler that closed its server and waited would wait for itself."""
+    return threading.current_thread() in _worker_threads
 
 
 class Workers:
-    """Threads that start on demand and end when idle; their user bounds the number. For use on the loop.
+    """A pool of threads that start on demand and end when idle. Its owner bounds their number.
 
     Not a `ThreadPoolExecutor`, where one hung handler would keep the process from exiting.
     """
 
-    def __init__(self, broker: BrokerClient) -> None:
-        self._broker = broker
+    def __init__(self, bridge: ThreadBridge) -> None:
+        self._bridge = bridge
         self._idle: dict[_Worker, asyncio.TimerHandle] = {}
-        self._busy: set[_Worker] = set()
         self._closed = False
 
     def run(self, job: Callable[[], T]) -> asyncio.Future[T]:
@@ -49,16 +61,12 @@ class Workers:
             worker, timer = self._idle.popitem()
             timer.cancel()
         else:
-            worker = _Worker()
             try:
-                worker.start()
+                worker = _Worker()
             except RuntimeError as error:  # the system has no more threads
                 raise HandlerFailed(error) from None
-        self._busy.add(worker)
         done: asyncio.Future[T] = asyncio.get_running_loop().create_future()
         worker.jobs.put(partial(self._work, worker, job, done))
-        if self._closed:
-            worker.jobs.put(None)
         return done
 
     def _work(self, worker: _Worker, job: Callable[[], T], done: asyncio.Future[T]) -> None:
@@ -66,11 +74,14 @@ class Workers:
             settle = partial(done.set_result, Context().run(job))
         except BaseException as error:  # sys.exit() on this thread has nobody to stop
             settle = partial(done.set_exception, HandlerFailed(error))
-        self._broker.call(self._finish, worker, done, settle)
+        self._bridge.call(self._finish, worker, done, settle)
+        if self._closed:  # the loop may have stopped, and then `_finish` never runs
+            worker.jobs.put(None)
 
     def _finish(self, worker: _Worker, done: asyncio.Future[Any], settle: Callable[[], None]) -> None:
-        self._busy.discard(worker)
-        if not self._closed:
+        if self._closed:
+            worker.jobs.put(None)
+        else:
             self._idle[worker] = asyncio.get_running_loop().call_later(_IDLE_SECONDS, self._retire, worker)
         if not done.cancelled():
             settle()
@@ -79,17 +90,10 @@ class Workers:
         self._idle.pop(worker).cancel()
         worker.jobs.put(None)
 
-    def close(self) -> list[_Worker]:
-        """The idle threads, which are about to end. A busy one ends when its job does."""
+    def close(self) -> list[threading.Thread]:
+        """Returns the idle threads, which are about to end. A busy one ends when its job does."""
         self._closed = True
         idle = list(self._idle)
         for worker in idle:
             self._retire(worker)
-        for worker in self._busy:
-            worker.jobs.put(None)
-        return idle
-
-
-class HandlerFailed(Exception):
-    def __init__(self, error: BaseException) -> None:
-        self.error = error
+        return [worker.thread for worker in idle]

@@ -6,16 +6,14 @@ from functools import partial
 from typing import Any, Self, TypeAlias
 
 from .._base.callbacks import with_run
-from .._base.cancel import check_timeout
+from .._base.cancel import CancelScope, check_timeout
 from .._base.fork import PerProcess
 from .._base.jsonable import to_json
-from ..run import AbortSignal, RunContext
-from ._broker import BrokerClient
+from ..run import RunContext
+from ._bridge import PendingWork, ThreadBridge
 from ._connector import Connector
-from ._incoming import IncomingCall
-from ._loop import PendingWork
-from ._request import request
-from ._server import SubjectServer
+from ._request import send_request
+from ._server import IncomingCall, SubjectServer
 from ._workers import in_handler
 from .service import NatsService
 
@@ -53,9 +51,9 @@ def as_bytes(body: Body) -> bytes:
     raise TypeError(f"a NATS message is bytes, a string, or a dict or list for JSON, not {type(body).__name__}")
 
 
-def _abandon(brokers: PerProcess[BrokerClient]) -> None:
-    if broker := brokers.peek():
-        broker.close(0, wait=False)
+def _close_when_dropped(bridges: PerProcess[ThreadBridge]) -> None:
+    if bridge := bridges.peek():
+        bridge.close(0, wait=False)
 
 
 class NatsConnection:
@@ -67,33 +65,30 @@ class NatsConnection:
 
     def __init__(self, url: str | Iterable[str], **nats_options: Any) -> None:
         self._connector = Connector(url, nats_options)
-        self._brokers = PerProcess(partial(BrokerClient, self._connector))
+        self._bridges = PerProcess(partial(ThreadBridge, self._connector))
         self._closed = False
-        weakref.finalize(self, _abandon, self._brokers).atexit = False
+        weakref.finalize(self, _close_when_dropped, self._bridges).atexit = False
 
     def publish(self, subject: str, data: Body = b"", *, timeout: float | None = 10) -> None:
         """Send a message, and wait until the broker has it. A string goes as UTF-8, a dict or list as JSON."""
-        broker, subject, body, wait = (
-            self._broker(),
-            check_subject(subject),
-            as_bytes(data),
-            PendingWork(check_timeout(timeout)),
-        )
+        bridge, subject, body = bridge_of(self), check_subject(subject), as_bytes(data)
+        pending = PendingWork(CancelScope(check_timeout(timeout)))
 
         async def send() -> None:
-            await broker.connect()
-            wait.cancel_if_unwanted()
-            await broker.confirmed("publish", subject, partial(broker.send, subject, body))
+            await bridge.broker.connect()
+            pending.cancel_if_unwanted()
+            await bridge.broker.send(subject, body)
+            await bridge.broker.confirm("publish", subject)
 
-        late = f"Publishing to {subject} timed out after {timeout} s: NATS at {self._connector} did not confirm it."
-        broker.run(send, wait, late)
+        message = f"Publishing to {subject} timed out after {timeout} s: NATS at {self._connector} did not confirm it."
+        bridge.run(send, pending, message)
 
     def request(
         self, subject: str, data: Body = b"", *, timeout: float | None = 60, run: RunContext | None = None
     ) -> bytes:
         """Send a request and return the reply. An abort of `run` ends the wait, and signals the handler."""
-        signal = run.signal if run else None
-        return self._request(check_subject(subject), as_bytes(data), check_timeout(timeout), signal)
+        pending = PendingWork(CancelScope(check_timeout(timeout), run.signal if run else None))
+        return send_request(bridge_of(self), check_subject(subject), as_bytes(data), pending)
 
     def serve(
         self,
@@ -115,16 +110,17 @@ class NatsConnection:
             reply = handle(call.data, run=RunContext(signal=call.signal))
             return as_bytes(b"" if reply is None else reply) if call.wants_reply else None
 
-        server = self._service(subject, answer, None, queue, max_workers, max_queued)
-        server.start()
+        group = "" if queue is None else check_subject(queue, "queue group")
+        server = SubjectServer(bridge_of(self), check_subject(subject), group, answer, max_workers, max_queued)
+        server.start(self)
         return NatsService(server)
 
     def close(self, timeout: float | None = 5) -> None:
         """Fail the calls in flight, give this connection's servers `timeout` seconds to drain, and hang up."""
         timeout = check_timeout(timeout)
         self._closed = True
-        if broker := self._brokers.peek():
-            broker.close(timeout, wait=not in_handler())
+        if bridge := self._bridges.peek():
+            bridge.close(timeout, wait=not in_handler())
 
     def __enter__(self) -> Self:
         return self
@@ -135,42 +131,13 @@ class NatsConnection:
     def __repr__(self) -> str:
         return f"NatsConnection({str(self._connector)!r})"
 
-    def _broker(self) -> BrokerClient:
-        broker = self._brokers.get()
-        if self._closed:
-            broker.closed = True
-        return broker
 
-    def _request(
-        self,
-        subject: str,
-        body: bytes,
-        timeout: float | None,
-        signal: AbortSignal | None,
-        on_progress: Callable[[bytes], None] | None = None,
-        *,
-        offer_control: bool = True,
-    ) -> bytes:
-        broker, wait = self._broker(), PendingWork(timeout, signal)
-        late = f"The request to {subject} timed out after {timeout} s. It may have run."
-        return broker.run(
-            partial(request, broker, subject, body, wait, offer_control=offer_control), wait, late, on_progress
-        )
-
-    def _service(
-        self,
-        subject: str,
-        handle: Callable[[IncomingCall], bytes | None],
-        encode_failure: Callable[[bytes, str], bytes] | None,
-        queue: str | None,
-        max_workers: int,
-        max_queued: int,
-    ) -> SubjectServer:
-        group = "" if queue is None else check_subject(queue, "queue group")
-        limits = {"max_workers": max_workers, "max_queued": max_queued}
-        return SubjectServer(
-            self._broker(), self, check_subject(subject), handle, encode_failure, queue=group, **limits
-        )
+def bridge_of(connection: NatsConnection) -> ThreadBridge:
+    """This process's way to the broker. It closes when the connection is collected, so hold on to that too."""
+    bridge = connection._bridges.get()
+    if connection._closed:  # before this bridge was made, or in the parent process
+        bridge.broker.closed = True
+    return bridge
 
 
 def check_connection(connection: NatsConnection) -> NatsConnection:

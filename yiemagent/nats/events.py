@@ -3,8 +3,9 @@
 from .._base.logs import log
 from ..events import Event
 from ._codec import BodyCodec, Codec
-from .connection import NatsConnection, check_connection, check_subject
+from .connection import NatsConnection, bridge_of, check_connection, check_subject
 
+_ALWAYS_FITS = 1024  # bytes that any broker is taken to accept
 _LONGEST_KEPT_FIELD = 200  # characters of a field that is kept when an event does not fit
 
 
@@ -22,12 +23,12 @@ class NatsEventSink:
 
     def __call__(self, event: Event) -> None:
         try:
-            broker, fields = self._connection._broker(), event.to_dict()
-            forms = [self._codec.encode(fields)]
-            if len(forms[0]) > 1024:
+            fields = event.to_dict()
+            versions = [self._codec.encode(fields)]
+            if len(versions[0]) > _ALWAYS_FITS:  # the broker's limit is not known until we have connected
                 short = {name: value for name, value in fields.items() if _is_short(value)}
-                forms.append(self._codec.encode(short | {"truncated": True}))
-            broker.post(self._subject, *forms)
+                versions.append(self._codec.encode(short | {"truncated": True}))
+            bridge_of(self._connection).queue_event(self._subject, versions)
         except Exception:
             log.exception("Could not publish an event on %s", self._subject)
 

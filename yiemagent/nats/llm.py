@@ -1,15 +1,17 @@
 """A model behind a subject."""
 
-import json
 from typing import Any
 
-from .._base.cancel import check_timeout
+from .._base.cancel import CancelScope, check_timeout
+from .._base.jsonable import from_json
 from ..errors import AgentTimeoutError, ContextOverflowError, LLMError, describe
 from ..models import LLMModel
 from ..providers._client import ChatClient
 from ..run import RunContext, raise_if_aborted
+from ._bridge import PendingWork
 from ._codec import BodyCodec, Codec
-from .connection import NatsConnection, check_connection, check_subject
+from ._request import send_request
+from .connection import NatsConnection, bridge_of, check_connection, check_subject
 from .errors import NatsError, RefusedError, TooLargeError
 
 
@@ -33,7 +35,6 @@ class NatsLLM(ChatClient):
         self._subject = check_subject(subject)
         self._timeout = check_timeout(timeout)
         self._codec = BodyCodec(codec)
-        self._has_codec = codec is not None
         if options.pop("stream", None):
             raise ValueError("NatsLLM takes each reply in one piece, so it has no stream=")
         super().__init__(model, f"NATS subject {self._subject}", stream=False, options=options)
@@ -41,13 +42,14 @@ class NatsLLM(ChatClient):
     def _send(self, body: bytes, run: RunContext, stream: bool) -> Any:
         if stream:
             raise LLMError("NatsLLM takes each reply in one piece; leave stream out of the options.")
-        if self._has_codec:
+        if self._codec.custom is not None:
             try:
-                body = self._codec.encode(json.loads(body))
+                body = self._codec.encode(from_json(body))
             except Exception as error:
                 raise LLMError(f"The codec could not encode the request: {describe(error)}") from error
+        pending = PendingWork(CancelScope(self._timeout, run.signal))
         try:
-            data = self._connection._request(self._subject, body, self._timeout, run.signal)
+            data = send_request(bridge_of(self._connection), self._subject, body, pending)
         except (NatsError, AgentTimeoutError) as error:
             raise_if_aborted(run.signal)
             if isinstance(error, TooLargeError):  # a shorter history would fit, as with a model's own window

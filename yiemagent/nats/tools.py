@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
-from .._base.cancel import check_timeout
+from .._base.cancel import CancelScope, check_timeout
 from .._base.logs import log
 from ..errors import describe
 from ..events import Scope
@@ -15,10 +15,11 @@ from ..mcp.protocol import Json, call_error
 from ..mcp.server import PAGE_SIZE, ToolServer, as_request, id_of, report_progress
 from ..run import AbortSignal, RunContext, raise_if_aborted
 from ..tools.definition import ToolsLike
+from ._bridge import PendingWork
 from ._codec import BodyCodec, Codec
-from ._incoming import IncomingCall
-from ._server import BUSY
-from .connection import MAX_WORKERS, QUEUE_GROUP, NatsConnection, check_connection, check_subject
+from ._request import send_request
+from ._server import BUSY, IncomingCall, SubjectServer
+from .connection import MAX_WORKERS, QUEUE_GROUP, NatsConnection, bridge_of, check_connection, check_subject
 from .service import NatsService
 
 _PAGE_OVERHEAD = 256  # bytes around the tools in a listing
@@ -43,20 +44,17 @@ class NatsTransport(BuiltInTransport):
         )
 
         def on_progress(data: bytes) -> None:
-            with suppress(ValueError):  # progress is not worth a call
+            with suppress(ValueError):  # unreadable progress must not fail the call
                 report_progress(self._codec.decode(data), run)
 
+        pending = PendingWork(CancelScope(self.timeout, run.signal), on_progress)
         try:
             body = self._codec.encode(message)
-            data = self._connection._request(
-                self._subject, body, self.timeout, run.signal, on_progress, offer_control=method != "tools/list"
-            )
+            # A listing that starts late does no harm, so asking first is not worth a round trip.
+            data = send_request(bridge_of(self._connection), self._subject, body, pending, method != "tools/list")
         except Exception as error:
             raise_if_aborted(run.signal)
             raise call_error(str(error) or describe(error)) from error
-        return self._reply(data)
-
-    def _reply(self, data: bytes) -> Json:
         try:
             reply = self._codec.decode(data)
             if not isinstance(reply, dict):
@@ -89,7 +87,7 @@ def serve_tools(
     work on it, one at a time; if it raises, that is logged.
     """
     server = ToolServer(tools, page_size=page_size, event_sink=event_sink, thread_scope=thread_scope)
-    body_codec, broker = BodyCodec(codec), check_connection(connection)._broker()
+    body_codec, bridge = BodyCodec(codec), bridge_of(check_connection(connection))
 
     def answer(call: IncomingCall) -> bytes | None:
         if not call.wants_reply:
@@ -103,10 +101,8 @@ def serve_tools(
         return None if reply is None else body_codec.encode(reply)
 
     def reply_to(message: object, signal: AbortSignal, send_progress: Callable[[bytes], None]) -> Json | None:
-        # Half, to leave room for a codec's envelope and its base64.
-        return server.answer(
-            message, signal, lambda progress: send_progress(body_codec.encode(progress)), broker.max_payload / 2
-        )
+        page_bytes = bridge.broker.max_payload / 2  # half, to leave room for a codec's envelope and its base64
+        return server.answer(message, signal, lambda progress: send_progress(body_codec.encode(progress)), page_bytes)
 
     def refusal(data: bytes, reason: str) -> bytes:
         message = reply = None
@@ -118,13 +114,14 @@ def serve_tools(
         return body_codec.encode(reply or protocol.failure(id_of(message), protocol.INTERNAL_ERROR, reason))
 
     group = check_subject(queue, "queue group")  # with none, each server would run each call
-    service = connection._service(subject, answer, refusal, group, max_workers, max_queued)
+    service = SubjectServer(bridge, check_subject(subject), group, answer, max_workers, max_queued)
+    service.encode_failure = refusal
     size, name = server.largest
-    broker.set_up(broker.connect)
-    if size + _PAGE_OVERHEAD > (limit := broker.max_payload):
+    bridge.run_setup(bridge.broker.connect)
+    if size + _PAGE_OVERHEAD > (limit := bridge.broker.max_payload):
         raise ValueError(
             f"tool {name} cannot be listed: its definition has {size:,} bytes, and the broker's max_payload is "
             f"{limit:,}. Shorten it, or raise that setting."
         )
-    service.start()
+    service.start(connection)
     return NatsService(service)
