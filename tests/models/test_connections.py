@@ -19,6 +19,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 
 import pytest
+import urllib3
 
 from tests.models.kit import ONCE, Outcome, cases, eventually, library_threads, sockets_to, texts
 from tests.support.llm_server import Raw, chunk, completion, error, event, sse
@@ -276,8 +277,7 @@ def test_a_post_is_never_resent_and_a_failure_says_whether_it_went_out(serve):
     assert (raised.value.sent, len(server.requests)) == (False, 2)
 
 
-def test_48_threads_get_their_own_answers_and_keep_their_connections_while_they_need_them(serve, caplog, monkeypatch):
-    monkeypatch.setattr("yiemagent._http.request_socket._IDLE_SECONDS", 60)
+def test_48_threads_get_their_own_answers_and_keep_their_connections(serve, caplog):
     together = threading.Barrier(48)
     server = serve(lambda request: (together.wait(30), echo(request))[1])
     client = OpenAIChat("m", base_url=server.url)
@@ -285,10 +285,18 @@ def test_48_threads_get_their_own_answers_and_keep_their_connections_while_they_
         words = [f"word {number}" for number in range(48 * 4)]
         assert list(pool.map(answer, itertools.repeat(client), words)) == words
     assert (len(server.connections), caplog.records) == (48, [])
-    monkeypatch.setattr("yiemagent._http.request_socket._IDLE_SECONDS", 0)
+
+
+@pytest.mark.skipif(hasattr(urllib3, "HttpVersion"), reason="urllib3-future keeps all that were in use together")
+def test_a_burst_leaves_at_most_100_idle_connections_and_they_go_with_the_client(serve):
+    together = threading.Barrier(110)
+    server = serve(lambda request: (together.wait(30), echo(request))[1])
+    client = OpenAIChat("m", base_url=server.url)
+    with ThreadPoolExecutor(110) as pool:
+        list(pool.map(answer, itertools.repeat(client), ["burst"] * 110))
     server.script = [echo]
     assert answer(client, "later") == "later"
-    assert (len(server.connections), len(sockets_to(server.port))) == (48, 1)
+    assert (len(server.connections), len(sockets_to(server.port))) == (110, 100)
     del client
     gc.collect()
     assert sockets_to(server.port) == []

@@ -1,34 +1,35 @@
 """The one way in which the library speaks HTTP: on requests, with a total deadline and an abort that cut any phase.
 
     endpoint = Endpoint("https://example.com/v1/chat")
-    with endpoint.request("POST", body=b"{}", headers={...}, signal=run.signal, timeout=60) as reply:
+    with endpoint.request("POST", body=b"{}", headers={...}, scope=CancelScope(60, run.signal)) as reply:
         reply.status, reply.headers, reply.read()  # or reply.chunks()
 
 Nothing is resent, no redirect is followed and no cookie is kept.
 """
 
 import base64
+import os
 import re
 import socket
 import ssl
-import time
-import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any, Self
 from urllib.parse import unquote, urlsplit, urlunsplit
 
 import requests
 import urllib3
-from requests.adapters import HTTPAdapter
+from requests import Response
 
 from .._base.cancel import CancelScope
 from .._base.fork import PerProcess
-from .._base.redaction import public_url
+from .._base.redaction import public_url, readable
 from ..limits import MAX_REPLY_BYTES
-from ..run import raise_if_aborted
+from ..run import abort_reason, raise_if_aborted
 from ..version import __version__
-from .request_socket import LINE, IdleConnections, Line, cuttable
+from .request_socket import RequestSocket
+from .session import CURRENT_REQUEST, Session
 
 _READ_SIZE = 2**16
 _HEADER_NAME = re.compile(r"[-!#$%&'*+.^_`|~0-9A-Za-z]+")
@@ -69,9 +70,13 @@ def check_headers(headers: Mapping[str, str]) -> dict[str, str]:
 
 
 class Endpoint:
-    """One URL and its connections. Safe among threads and across a fork; building one does no I/O."""
+    """One URL and its connections. Safe among threads and across a fork; building one does no I/O.
 
-    def __init__(self, url: str, what: str = "url") -> None:
+    `what` names the URL's argument in errors. `auth`, `verify` and `cert` are as in requests. `auth` is called on the
+    requesting thread, has the last word on the headers, and what it raises before sending reaches the caller as it is.
+    """
+
+    def __init__(self, url: str, what: str = "url", *, auth: Any = None, verify: Any = True, cert: Any = None) -> None:
         if not isinstance(url, str):
             raise TypeError(f"{what} must be a string, not {type(url).__name__}")
         self.name = public_url(url.strip())
@@ -94,10 +99,17 @@ class Endpoint:
             token = base64.b64encode(f"{user}:{password}".encode()).decode()
             self._headers["authorization"] = f"Basic {token}"
             self.secrets += [password or user, token]
-        self._adapters: PerProcess[dict[str, _Adapter]] = PerProcess(dict)
-
-    def __repr__(self) -> str:
-        return f"Endpoint({self.name!r})"
+        if isinstance(auth, tuple) and len(auth) == 2:
+            self.secrets += [str(auth[1]), base64.b64encode(f"{auth[0]}:{auth[1]}".encode()).decode()]
+        elif auth is not None and not callable(auth):
+            raise TypeError(f"auth must be (user, password) or a requests auth object, not {type(auth).__name__}")
+        if not isinstance(verify, bool):
+            verify = _path(verify, "verify")
+        if cert is not None and not isinstance(cert, tuple):
+            cert = _path(cert, "cert")
+        self._new_session = partial(Session, self._url, self._headers, auth, verify, cert)
+        # Holds at most one session, made at the process's first request. A dict can be filled and emptied with no lock.
+        self._sessions: PerProcess[dict[str, Session]] = PerProcess(dict)
 
     def request(
         self,
@@ -113,92 +125,58 @@ class Endpoint:
         `scope` covers everything up to the body's last byte. `headers` must have passed `check_headers`.
         This and the reply's methods raise `HttpError`, or the signal's reason once it is set.
         """
-        prepared: Any = requests.PreparedRequest()
-        prepared.method, prepared.url, prepared.body = method, self._url, body
-        prepared.headers = self._headers | {name.lower(): value for name, value in (headers or {}).items()}
-        if body is not None:
-            prepared.headers.pop("content-length", None)
-            prepared.headers["Content-Length"] = str(len(body))
-        scope = scope or CancelScope()
-        line = Line(scope.signal, scope.timeout)
-        token = LINE.set(line)
-        adapter = None
+        session = self._session()
+        prepared = session.prepare_request(requests.Request(method, self._url, headers, data=body))
+        request = RequestSocket(scope or CancelScope())
+        token = CURRENT_REQUEST.set(request)
         try:
-            line.time_left()
-            adapter = self._adapter()
-            return Reply(self.name, adapter.send(prepared), line, max_bytes)
+            # The timeout matters only where a tool such as vcrpy has replaced our connections with its own.
+            response = session.send(prepared, stream=True, allow_redirects=False, timeout=request.check().time_left())
+            return Reply(self, response, request, max_bytes)
         except BaseException as error:
-            line.close()
+            request.close()
             if not isinstance(error, _FAILURES):
                 raise
-            failure = _explain(error, self.name + (adapter.via if adapter else ""), line)
+            proxy = requests.utils.select_proxy(self._url, session.proxies)
+            via = f" (through the proxy {public_url(proxy)}; see NO_PROXY)" if proxy else ""
+            failure = _explain(error, self.name + via, self.secrets, request)
         finally:
-            LINE.reset(token)
+            CURRENT_REQUEST.reset(token)
         raise failure  # outside the handler: the errors of requests quote the query, which may hold a key
-
-    def _adapter(self) -> "_Adapter":
-        mine = self._adapters.get()
-        return mine.get("adapter") or mine.setdefault("adapter", _Adapter(self._url))
 
     def close(self) -> None:
         """Close this process's idle connections; those in use close as they finish. A later request reconnects."""
-        if adapter := (self._adapters.peek() or {}).pop("adapter", None):
-            adapter.close()
+        if session := self._sessions.get().pop("session", None):
+            session.close()
+
+    def _session(self) -> Session:
+        mine = self._sessions.get()
+        session = mine.get("session") or self._new_session()
+        if self._url.startswith("https:") and isinstance(session.verify, str) and not os.path.exists(session.verify):
+            # The session is not kept, so the next request reads the environment again.
+            message = f"verify or REQUESTS_CA_BUNDLE names {session.verify}, which does not exist."
+            raise HttpError(f"Could not connect to {self.name}: {message}", sent=False, transient=False)
+        return mine.setdefault("session", session)
 
 
-class _Adapter(HTTPAdapter):
-    """An adapter for one URL, which works out once what requests would work out for each request."""
-
-    def __init__(self, url: str) -> None:
-        super().__init__(pool_connections=1, pool_maxsize=1)
-        with requests.Session() as session:
-            settings = session.merge_environment_settings(url, {}, None, None, None)
-        proxies, verify = settings["proxies"], settings["verify"] or True
-        proxy = requests.utils.select_proxy(url, proxies)
-        self.via = f" (through the proxy {public_url(proxy)}; see NO_PROXY)" if proxy else ""
-        request = requests.PreparedRequest()
-        request.url = url
-        try:
-            pool: Any = super().get_connection_with_tls_context(request, verify, proxies)
-        except ValueError:
-            raise ValueError(f"it cannot be reached this way{self.via}; check HTTPS_PROXY and HTTP_PROXY") from None
-        try:
-            super().cert_verify(pool, url, verify, None)  # type: ignore[no-untyped-call]
-        except OSError:
-            raise ValueError(f"REQUESTS_CA_BUNDLE names {verify}, which does not exist") from None
-        pool.ConnectionCls = cuttable(pool.ConnectionCls)
-        pool.pool = IdleConnections()
-        weakref.finalize(pool, pool.pool.close)
-        self._pool = pool
-        self._target: str = super().request_url(request, proxies)
-
-    def get_connection_with_tls_context(self, *args: Any, **kwargs: Any) -> Any:
-        return self._pool
-
-    def cert_verify(self, *args: Any, **kwargs: Any) -> None:
-        pass
-
-    def request_url(self, *args: Any, **kwargs: Any) -> str:
-        return self._target
-
-    def build_response(self, req: Any, resp: Any) -> Any:
-        return resp  # urllib3's own: the wrapper would only add cookies and a guess at the encoding
-
-    def close(self) -> None:
-        self._pool.close()
-        super().close()
+def _path(value: object, what: str) -> str:
+    if not isinstance(value, str | os.PathLike) or not value:  # requests would take an empty `verify` for False
+        raise TypeError(f"{what} must name a file, as in requests; this {type(value).__name__} does not")
+    return os.fsdecode(value)
 
 
 class Reply:
     """A reply whose body is still to be read. One thread at a time uses it; another cuts it by the signal."""
 
-    def __init__(self, name: str, raw: Any, line: Line, max_bytes: int | None) -> None:
-        self.status: int = raw.status
-        self.headers: Mapping[str, str] = raw.headers  # names match in any case
+    def __init__(self, endpoint: Endpoint, response: Response, request: RequestSocket, max_bytes: int | None) -> None:
+        self.status = response.status_code
+        self.headers: Mapping[str, str] = response.headers  # names match in any case
         self.max_bytes = max_bytes
-        self._name = name
-        self._raw = raw
-        self._line = line
+        self._endpoint = endpoint
+        self._request = request
+        # `iter_content` would hold bytes back until it has a whole block, unless the server sends chunks.
+        self._raw: Any = response.raw
+        self._raw.decode_content = True
         self._size = 0
 
     def __enter__(self) -> Self:
@@ -209,23 +187,20 @@ class Reply:
 
     def read(self) -> bytes:
         """The rest of the body."""
-        length = self._raw.length_remaining
-        if length is None or self._size or "content-encoding" in self.headers:
-            return b"".join(self.chunks())
-        self._check_size(length)
-        return self._read(self._raw.read, None)
+        return b"".join(self.chunks())
 
     def chunks(self) -> Iterator[bytes]:
         """The body as it arrives."""
         self._check_size(self._size + (self._raw.length_remaining or 0))
-        while chunk := self._read(self._raw.read1, _READ_SIZE):
+        while chunk := self._read_some():
             self._size += len(chunk)
             self._check_size(self._size)
             yield chunk
+        self._request.let_go()
 
     def drain(self, patience: float = 0.05) -> None:
         """Read past the end of a stream that has said all it has to, so that its connection can be used again."""
-        self._line.shorten(patience)
+        self._request.scope = self._request.scope.within(patience)
         with suppress(HttpError):
             for _ in self.chunks():
                 pass
@@ -235,46 +210,53 @@ class Reply:
         if self._raw.length_remaining == 0 and not self._raw.closed:
             with suppress(*_FAILURES):
                 self._raw.read()  # there is no body, and this gives the connection back
-        if self._line.close():
+        if self._raw.length_remaining == 0:
+            self._request.let_go()
+        if self._request.close():
+            # Not `Response.close`: after an interrupt, that can put one connection into the pool twice.
             self._raw.close()
-            self._raw.release_conn()
 
-    def _read(self, read: Any, amount: int | None) -> bytes:
+    def _read_some(self) -> bytes:
         try:
-            chunk: bytes = read(amount, decode_content=True)
+            chunk: bytes = self._raw.read1(_READ_SIZE)
         except _FAILURES as error:
             self.close()
-            failure = _explain(error, self._name, self._line)
+            failure = _explain(error, self._endpoint.name, self._endpoint.secrets, self._request)
         else:
-            raise_if_aborted(self._line.signal)  # a socket that was shut reads as a body that ended
+            raise_if_aborted(self._request.scope.signal)  # a socket that was shut reads as a body that ended
             return chunk
         raise failure
 
     def _check_size(self, size: int) -> None:
         if self.max_bytes is not None and size > self.max_bytes:
             self.close()
-            message = f"The reply of {self._name} is too large: the limit is {self.max_bytes:,} bytes."
+            message = f"The reply of {self._endpoint.name} is too large: the limit is {self.max_bytes:,} bytes."
             raise HttpTooLargeError(message, sent=True, transient=False)
 
 
-def _explain(error: BaseException, name: str, line: Line) -> Exception:
-    if line.signal.aborted and line.signal._reason is not None:
-        return line.signal._reason
-    if line.inherited:
-        return HttpError(
-            f"The request to {name} belongs to the process that forked this one.", sent=True, transient=False
-        )
-    if line.deadline is not None and time.monotonic() >= line.deadline - 0.005:
-        doing = "waiting for" if line.sent else "connecting to"
-        return HttpTimeoutError(f"Timed out after {line.timeout:g} s {doing} {name}.", sent=line.sent)
+def _explain(error: BaseException, name: str, secrets: list[str], request: RequestSocket) -> Exception:
+    """The error that the caller gets in place of one from requests, urllib3 or the socket."""
+    scope = request.scope
+    if abort := abort_reason(scope.signal):
+        return abort
+    if not request.process.is_current:
+        message = f"The request to {name} belongs to the process that forked this one."
+        return HttpError(message, sent=True, transient=False)
+    if scope.within(0.005) is scope:  # the deadline is that near or past: a socket's timeout can fire a moment early
+        doing = "waiting for" if request.sent else "connecting to"
+        return HttpTimeoutError(f"Timed out after {scope.timeout:g} s {doing} {name}.", sent=request.sent)
     cause = _root_cause(error)
-    reason = getattr(cause, "strerror", None) or str(cause) or type(cause).__name__
-    if line.sent:
+    reason = readable(getattr(cause, "strerror", None) or str(cause) or type(cause).__name__, secrets)
+    if request.sent:
         # Only the system's own words: other errors quote what the server sent.
         reason = reason if isinstance(cause, OSError) else "the reply was cut short or is not HTTP"
         return HttpError(f"The connection to {name} broke: {reason}.", sent=True)
     advice, transient = "Check the URL, and that the server is running.", not isinstance(cause, ValueError)
-    if isinstance(cause, ssl.SSLCertVerificationError):
+    if isinstance(error, ValueError) and "(through the proxy" in name:  # these errors quote the proxy's password
+        reason, advice, transient = "it cannot be reached this way", "Check HTTPS_PROXY and HTTP_PROXY.", False
+    elif type(error) is OSError:  # requests could not find the client's certificate
+        advice, transient = "Check cert.", False
+    elif isinstance(cause, ssl.SSLCertVerificationError):
         advice, transient = "For a private certificate authority, set REQUESTS_CA_BUNDLE.", False
     elif isinstance(cause, ssl.SSLError) and not isinstance(cause, ssl.SSLEOFError):
         advice, transient = "If the server speaks plain HTTP, start the URL with http://.", False

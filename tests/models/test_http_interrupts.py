@@ -1,0 +1,35 @@
+"""Ctrl-C at any instant of a request leaves the client fit for the next."""
+
+import itertools
+
+import pytest
+
+from tests.support.interrupts import from_another_thread, interruptions
+from yiemagent import OpenAIChat
+
+# An interrupt can land between opening a socket and storing it. Python then closes the socket, and warns.
+pytestmark = pytest.mark.filterwarnings("ignore::ResourceWarning")
+
+
+@pytest.mark.parametrize("fresh", [False, True], ids=["pooled connection", "new connection"])
+@pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
+def test_after_an_interrupt_the_next_call_from_another_thread_gets_its_own_answer(stream, fresh, serve):
+    # An interrupt between a request's head and its body leaves the server with no body.
+    server = serve(lambda request: request.json["messages"][-1]["content"] if request.body else None)
+    numbers = itertools.count()
+
+    def gets_its_own_answer():
+        word = str(next(numbers))
+        reply = client({"messages": [{"role": "user", "content": word}]})
+        if stream:
+            return "".join(choice["delta"].get("content") or "" for each in reply for choice in each["choices"]) == word
+        return reply["choices"][0]["message"]["content"] == word
+
+    def call():
+        if fresh:
+            client.close()
+        assert gets_its_own_answer()
+
+    with OpenAIChat("m", base_url=server.url, stream=stream, timeout=10) as client:
+        for where in interruptions(call, 100, seed=10):
+            assert from_another_thread(gets_its_own_answer) is True, where
