@@ -117,7 +117,7 @@ def _scoped_connection(base: Any) -> type:
 
         def _new_conn(self) -> Any:
             request = CURRENT_REQUEST.get()
-            if base.__module__.endswith(".socks"):  # PySocks connects by itself, so only the deadline applies
+            if "SOCKS" in base.__name__:  # the SOCKS library connects by itself, so only the deadline applies
                 self.timeout = request.check().within(CONNECT_TIMEOUT).time_left()
                 sock = super()._new_conn()
             else:
