@@ -83,18 +83,18 @@ class Catalog:
         run: RunContext,
         *,
         refresh: bool = False,
-        patient: bool = True,
+        even_if_slow: bool = True,
         retry: bool = True,
     ) -> tuple[Listing, MCPError | None]:
         """The newest list that we have, and the reason if it could not be renewed.
 
-        A change of `version` makes the list stale. Unless `patient`, a server known to be slow is left alone.
+        A change of `version` makes the list stale. Unless `even_if_slow`, a server known to be slow is left alone.
         Without `retry`, the last failure stands.
         """
         while True:
             with self._changed:
                 entry = self._entry(caller, run)
-                if not refresh and (known := self._known(entry, version, patient, retry)):
+                if not refresh and (known := self._known(entry, version, even_if_slow, retry)):
                     return known
                 if not entry.fetching:
                     entry.fetching = True
@@ -121,14 +121,14 @@ class Catalog:
         return self._entries[key]
 
     def _known(
-        self, entry: _Entry, version: object, patient: bool, retry: bool
+        self, entry: _Entry, version: object, even_if_slow: bool, retry: bool
     ) -> tuple[Listing, MCPError | None] | None:
         """The outcome, if there is no need to ask or wait for the server."""
         now = time.monotonic()
         listed = entry.expires and entry.version == version and not entry.error
-        if listed and (now < entry.expires or (entry.fetching and not patient)):
+        if listed and (now < entry.expires or (entry.fetching and not even_if_slow)):
             return entry.listing, None
-        if patient:
+        if even_if_slow:
             return None
         if entry.error and (not retry or now < entry.pause.until or (entry.fetching and entry.pause.failures)):
             return entry.listing, entry.error

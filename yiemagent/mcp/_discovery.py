@@ -22,7 +22,7 @@ Tools: TypeAlias = Mapping[str, AgentTool]
 
 LIST_TOOLS = "listTools"
 _DESCRIPTION = "List all tools, after asking the tool servers for new ones. Use it when none of your tools fits."
-_KEPT_VIEWS = 4  # one agent may serve several users, and be looked at from outside a run
+_KEPT_MERGES = 4  # one agent may serve several users, and be looked at from outside a run
 
 
 @define
@@ -39,22 +39,22 @@ class Discovery:
         given = mcp_server if isinstance(mcp_server, list | tuple) else [mcp_server]
         self._servers = [_Server(client) for client in dict.fromkeys(map(_client_for, given))]
         self._local = local
-        self._views: tuple[tuple[list[Listing], Tools], ...] = ()
+        self._merges: tuple[tuple[list[Listing], Tools], ...] = ()
         self._offered: Tools | None = None
         self._reported: dict[str, object] = {}
         self._list_tools: AgentTool | None = None
 
     def tools(self, run: RunContext) -> Tools:
         """What this run may call: the same object for as long as nothing changes. It raises only on abort."""
-        tools = self._merged([self._look(server, run)[0] for server in self._servers], run)
+        tools = self._merged([self._listing_from(server, run)[0] for server in self._servers], run)
         if run.run_id or self._offered is None:
             self._offered = tools
         return tools
 
-    def _look(self, server: _Server, run: RunContext, refresh: bool = False) -> tuple[Listing, MCPError | None]:
+    def _listing_from(self, server: _Server, run: RunContext, refresh: bool = False) -> tuple[Listing, MCPError | None]:
         new_run = not run.run_id or server.failed_in != run.run_id
         try:
-            listing, error = server.client._listing(run, refresh=refresh, patient=False, retry=new_run)
+            listing, error = server.client._listing(run, refresh=refresh, even_if_slow=False, retry=new_run)
         except Exception as other:  # as when the headers function fails: we cannot tell whose list to use
             raise_if_aborted(run.signal)
             listing, error = NO_TOOLS, other if isinstance(other, MCPError) else call_error(describe(other))
@@ -69,9 +69,9 @@ class Discovery:
         return listing, error
 
     def _merged(self, listings: list[Listing], run: RunContext) -> Tools:
-        for known, view in self._views:
+        for known, merged in self._merges:
             if all(map(is_, known, listings)):
-                return view
+                return merged
         tools = dict(self._local)
         taken = {LIST_TOOLS, *tools}
         for listing in listings:
@@ -88,9 +88,9 @@ class Discovery:
                 LIST_TOOLS, _DESCRIPTION, {"type": "object", "properties": {}}, self._list, label="List tools"
             )
             tools.setdefault(LIST_TOOLS, self._list_tools)
-        view = MappingProxyType(tools)
-        self._views = ((listings, view), *self._views[: _KEPT_VIEWS - 1])
-        return view
+        merged = MappingProxyType(tools)
+        self._merges = ((listings, merged), *self._merges[: _KEPT_MERGES - 1])
+        return merged
 
     def _report(self, problem: str, run: RunContext) -> None:
         mine = object()
@@ -100,7 +100,7 @@ class Discovery:
     def _list(self, args: Json, run: RunContext | None = None) -> ToolListing:
         run = run or RunContext()
         before = self._offered or {}
-        outcomes = [self._look(server, run, refresh=True) for server in self._servers]
+        outcomes = [self._listing_from(server, run, refresh=True) for server in self._servers]
         tools = self._merged([listing for listing, _ in outcomes], run)
         added = tuple(name for name in tools if name not in before)
         failures = [str(error) for _, error in outcomes if error]

@@ -19,8 +19,8 @@ from ..errors import describe
 from ..run import AbortSignal, RunContext, on_abort, raise_if_aborted
 from ._catalog import MAX_CALLERS
 from ._handshake import Era, check_era
-from ._http.channel import Address, Bounds, Link
-from ._http.session import NOTIFY_TIMEOUT, Session, Shared
+from ._http.channel import Address, Bounds, Channel
+from ._http.session import NOTIFY_TIMEOUT, Session, TransportState
 from .client import BuiltInTransport, Transport
 from .protocol import Json, StatusError, call_error
 
@@ -31,7 +31,7 @@ class _Sessions:
     """A session for each set of headers; past a limit, the one longest unused is ended."""
 
     def __init__(self, era: Era | None) -> None:
-        self.shared = Shared(era)
+        self.shared = TransportState(era)
         self._lock = threading.Lock()
         self._by_caller: OrderedDict[bytes, Session] = OrderedDict()
 
@@ -44,8 +44,8 @@ class _Sessions:
         caller, evicted = _caller(headers), None
         with self._lock:
             if (session := self._by_caller.get(caller)) is None:
-                link = Link(address, headers, (*address.secrets, *_secrets(headers)))
-                session = self._by_caller[caller] = Session(link, self.shared)
+                channel = Channel(address, headers, (*address.secrets, *_secrets(headers)))
+                session = self._by_caller[caller] = Session(channel, self.shared)
             self._by_caller.move_to_end(caller)
             session.users += 1
         try:
@@ -127,13 +127,13 @@ class HttpTransport(BuiltInTransport):
             raise call_error(f"the headers function of {self._address.name} failed{hint}: {describe(error)}") from error
 
     def _request_as(self, headers: dict[str, str], method: str, params: Json, run: RunContext) -> Json:
-        sessions, bounds = self._sessions.get(), Bounds(AbortSignal(), deadline_after(self.timeout))
+        sessions, scope = self._sessions.get(), Bounds(AbortSignal(), deadline_after(self.timeout))
         closing = sessions.shared.closing
         try:
-            with on_abort(run.signal, bounds.signal.abort), on_abort(closing, bounds.signal.abort):
-                raise_if_aborted(bounds.signal)
+            with on_abort(run.signal, scope.signal.abort), on_abort(closing, scope.signal.abort):
+                raise_if_aborted(scope.signal)
                 with sessions.use(self._address, headers) as session:
-                    return session.request(method, params, run, bounds)
+                    return session.request(method, params, run, scope)
         except Exception as error:
             raise_if_aborted(run.signal)
             if closing.aborted:

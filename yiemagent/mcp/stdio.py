@@ -18,7 +18,7 @@ from .protocol import Json, call_error
 _Path: TypeAlias = str | os.PathLike[str]
 
 
-class _State:
+class _Connections:
     def __init__(self) -> None:
         self.lock = threading.RLock()
         self.connections: list[Connection] = []  # the last is current; those before it are finishing their calls
@@ -57,7 +57,7 @@ class StdioTransport(BuiltInTransport):
         self.timeout = check_timeout(timeout)
         self._launch = Launch(_command(command_list), _environment(env), None if cwd is None else os.fspath(cwd))
         self._era = check_era(era)
-        self._state = PerProcess(_State)
+        self._state = PerProcess(_Connections)
         weakref.finalize(self, _abandon, self._state).atexit = False
 
     def __repr__(self) -> str:
@@ -98,7 +98,7 @@ class StdioTransport(BuiltInTransport):
         return connection
 
 
-def _abandon(states: PerProcess[_State]) -> None:
+def _abandon(states: PerProcess[_Connections]) -> None:
     if state := states.peek():
         state.stop()
 

@@ -37,11 +37,11 @@ class Address:
         self._endpoints = {parts.path: given, other: Endpoint(parts._replace(path=other).geturl())}
         self._path = parts.path
 
-    def request(self, verb: str, headers: Mapping[str, str], body: bytes | None, bounds: "Bounds") -> Reply:
+    def request(self, verb: str, headers: Mapping[str, str], body: bytes | None, scope: "Bounds") -> Reply:
         def ask(path: str) -> Reply:
-            timeout = time_left(bounds.deadline)
+            timeout = time_left(scope.deadline)
             return self._endpoints[path].request(
-                verb, body=body, headers=headers, scope=CancelScope(timeout, bounds.signal)
+                verb, body=body, headers=headers, scope=CancelScope(timeout, scope.signal)
             )
 
         path = self._path
@@ -66,34 +66,34 @@ class Bounds:
 
 
 @frozen(repr=False)
-class Link:
+class Channel:
     """An address with the headers that every message of one caller's session carries."""
 
     address: Address
     headers: Mapping[str, str]
     secrets: tuple[str, ...]
 
-    def adding(self, headers: Mapping[str, str]) -> "Link":
-        return Link(self.address, {**self.headers, **headers}, self.secrets)
+    def adding(self, headers: Mapping[str, str]) -> "Channel":
+        return Channel(self.address, {**self.headers, **headers}, self.secrets)
 
-    def post(self, message: Json, bounds: Bounds) -> Reply:
+    def post(self, message: Json, scope: Bounds) -> Reply:
         own = {"content-type": "application/json", "accept": "application/json, text/event-stream"}
-        return self.address.request("POST", {**self.headers, **own}, protocol.encode(message), bounds)
+        return self.address.request("POST", {**self.headers, **own}, protocol.encode(message), scope)
 
-    def get(self, bounds: Bounds) -> Reply:
-        return self.address.request("GET", {**self.headers, "accept": "text/event-stream"}, None, bounds)
+    def get(self, scope: Bounds) -> Reply:
+        return self.address.request("GET", {**self.headers, "accept": "text/event-stream"}, None, scope)
 
-    def tell(self, message: Json, bounds: Bounds) -> None:
+    def tell(self, message: Json, scope: Bounds) -> None:
         """Send a notification or an answer. If the server refuses it, the next request will say why."""
-        with self.post(message, bounds) as reply:
+        with self.post(message, scope) as reply:
             reply.drain()
 
-    def end_session(self, bounds: Bounds) -> None:
-        with self.address.request("DELETE", self.headers, None, bounds) as reply:
+    def end_session(self, scope: Bounds) -> None:
+        with self.address.request("DELETE", self.headers, None, scope) as reply:
             reply.drain()
 
     def response(
-        self, reply: Reply, id: int, on_message: Callable[[Json], None], bounds: Bounds, *, resumable: bool
+        self, reply: Reply, id: int, on_message: Callable[[Json], None], scope: Bounds, *, resumable: bool
     ) -> Json:
         """The response to request `id`, given the reply to its POST. `on_message` gets what else comes."""
         try:
@@ -101,7 +101,7 @@ class Link:
                 return self._from_body(reply, id, on_message)
             parser = SSEParser()
             found = self._from_stream(reply, parser, id, on_message, resumable)
-            return found or self._resume(parser, id, on_message, bounds, resumable)
+            return found or self._resume(parser, id, on_message, scope, resumable)
         except EventTooLargeError as error:
             raise call_error(f"the reply of {self.address.name} was refused, as {error}") from None
 
@@ -146,19 +146,19 @@ class Link:
         return None
 
     def _resume(
-        self, parser: SSEParser, id: int, on_message: Callable[[Json], None], bounds: Bounds, resumable: bool
+        self, parser: SSEParser, id: int, on_message: Callable[[Json], None], scope: Bounds, resumable: bool
     ) -> Json:
         """Read on from the last event. The request is never posted again, as it may have run."""
         last_id, delay, failures = None, _RESUME_DELAY, 0
         while resumable and failures < _RESUME_FAILURES and (last_id := parser.last_id or last_id):
             delay = delay if parser.retry is None else max(parser.retry, _LEAST_RESUME_DELAY)
-            left = time_left(bounds.deadline)
-            bounds.signal.wait(min(delay, 3600 if left is None else left))
-            raise_if_aborted(bounds.signal)
+            left = time_left(scope.deadline)
+            scope.signal.wait(min(delay, 3600 if left is None else left))
+            raise_if_aborted(scope.signal)
             parser = SSEParser()
             failures += 1
             try:
-                with self.adding(check_headers({"last-event-id": last_id})).get(bounds) as reply:
+                with self.adding(check_headers({"last-event-id": last_id})).get(scope) as reply:
                     if is_stream(reply):
                         failures = 0
                         if found := self._from_stream(reply, parser, id, on_message, resumable):

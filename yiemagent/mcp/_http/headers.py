@@ -7,32 +7,32 @@ from typing import TypeAlias
 
 from ..protocol import MODERN_VERSION, Json, call_error, object_at
 
-Marks: TypeAlias = dict[str, tuple[str, ...]]  # a header's name, and the path to its argument
+HeaderArguments: TypeAlias = dict[str, tuple[str, ...]]  # a header's name, and the path to its argument
 
-_MARK = "x-mcp-header"
+_KEYWORD = "x-mcp-header"
 _TOKEN = re.compile(r"[-!#$%&'*+.^_`|~0-9A-Za-z]+")
 _NAME_PARAM = {"tools/call": "name", "prompts/get": "name", "resources/read": "uri"}
 _DATA = ("default", "const", "enum", "examples")
 _SCHEMAS_BY_NAME = ("properties", "patternProperties", "dependentSchemas", "$defs", "definitions")
 
 
-def marks_in(schema: object) -> Marks:
+def header_arguments_in(schema: object) -> HeaderArguments:
     """Raises `ValueError` for a mark that the protocol forbids; its tool must then be left out."""
-    marks: Marks = {}
-    for marked, path in _marked(schema):
-        name, kind = marked[_MARK], marked.get("type")
+    arguments: HeaderArguments = {}
+    for annotated, path in _annotated(schema):
+        name, kind = annotated[_KEYWORD], annotated.get("type")
         if not isinstance(name, str) or not _TOKEN.fullmatch(name):
-            raise ValueError(f"its {_MARK} is not a header's name")
-        if name.lower() in marks:
-            raise ValueError(f"it has the {_MARK} {name} twice")
+            raise ValueError(f"its {_KEYWORD} is not a header's name")
+        if name.lower() in arguments:
+            raise ValueError(f"it has the {_KEYWORD} {name} twice")
         kinds = [each for each in kind if each != "null"] if isinstance(kind, list) else [kind]
         if not path or kinds not in (["string"], ["integer"], ["boolean"]):
-            raise ValueError(f"its {_MARK} {name} is not on a plain string, integer or boolean property")
-        marks[name.lower()] = path
-    return marks
+            raise ValueError(f"its {_KEYWORD} {name} is not on a plain string, integer or boolean property")
+        arguments[name.lower()] = path
+    return arguments
 
 
-def _marked(root: object) -> Iterator[tuple[Json, tuple[str, ...] | None]]:
+def _annotated(root: object) -> Iterator[tuple[Json, tuple[str, ...] | None]]:
     """Each schema with a mark, and its path if `properties` alone lead to it."""
     pending: list[tuple[object, tuple[str, ...] | None]] = [(root, ())]
     while pending:
@@ -40,7 +40,7 @@ def _marked(root: object) -> Iterator[tuple[Json, tuple[str, ...] | None]]:
         if isinstance(schema, list):
             pending += [(each, None) for each in schema]
         elif isinstance(schema, dict):
-            if _MARK in schema:
+            if _KEYWORD in schema:
                 yield schema, path
             for keyword, value in schema.items():
                 if keyword in _SCHEMAS_BY_NAME and isinstance(value, dict):
@@ -50,11 +50,11 @@ def _marked(root: object) -> Iterator[tuple[Json, tuple[str, ...] | None]]:
                     pending.append((value, None))
 
 
-def modern_headers(method: str, params: Json, marks: Marks) -> dict[str, str]:
+def modern_headers(method: str, params: Json, arguments: HeaderArguments) -> dict[str, str]:
     headers = {"mcp-protocol-version": MODERN_VERSION, "mcp-method": _safe(method)}
     if method in _NAME_PARAM and isinstance(name := params.get(_NAME_PARAM[method]), str):
         headers["mcp-name"] = _safe(name)
-    for header, (*parents, last) in marks.items():
+    for header, (*parents, last) in arguments.items():
         value = object_at(params, "arguments", *parents).get(last)
         if isinstance(value, bool):
             value = "true" if value else "false"

@@ -21,8 +21,8 @@ from .._catalog import DEFAULT_LIFETIME
 from .._handshake import LISTEN, PROBE, Agreement, Era
 from ..client import read_pages
 from ..protocol import Json, StatusError, cut, object_at
-from .channel import Bounds, Link, is_stream, streamed
-from .headers import Marks, marks_in, modern_headers
+from .channel import Bounds, Channel, is_stream, streamed
+from .headers import HeaderArguments, header_arguments_in, modern_headers
 
 NOTIFY_TIMEOUT = 2.0  # seconds for a message that no caller waits for
 _MAX_LISTENERS = 8  # each holds a thread and a socket; the other callers' lists are renewed when they expire
@@ -30,7 +30,7 @@ _LISTEN_WAIT = 1.0
 _RELISTEN_AFTER = 30.0
 
 
-class Shared:
+class TransportState:
     """What the sessions of one transport have in common, in one process."""
 
     def __init__(self, era: Era | None) -> None:
@@ -62,36 +62,36 @@ class Shared:
 
 
 @frozen(eq=False)
-class _Open:
+class _OpenSession:
     agreement: Agreement
-    link: Link
+    channel: Channel
     ended: AbortSignal
 
 
 class Session:
-    def __init__(self, link: Link, shared: Shared) -> None:
+    def __init__(self, channel: Channel, shared: TransportState) -> None:
         self.version = 0  # of the list of tools
         self.users = 0  # requests in flight, counted by the transport
-        self._link = link
-        self._shared = shared
+        self._channel = channel
+        self._transport = shared
         self._changed = threading.Condition()
-        self._open: _Open | None = None
+        self._open: _OpenSession | None = None
         self._opening = False
         self._listen_at = 0.0
-        self._marks: dict[str, Marks] = {}
+        self._header_arguments: dict[str, HeaderArguments] = {}
         self._listed = False
 
-    def request(self, method: str, params: Json, run: RunContext, bounds: Bounds) -> Json:
+    def request(self, method: str, params: Json, run: RunContext, scope: Bounds) -> Json:
         """The reply. A request is sent again, once, only if the server said that it turned it away unread."""
         for last_try in (False, True):
-            current = self._opened(bounds)
+            current = self._opened(scope)
             if method == "tools/list":
-                self._listen(current, bounds)
+                self._listen(current, scope)
             elif method == "tools/call" and current.agreement.modern and not self._listed:
-                self._learn_marks(current, bounds)
+                self._learn_header_arguments(current, scope)
             status, failure = 200, None
             try:
-                reply = self._send(current, method, params, run, bounds)
+                reply = self._send(current, method, params, run, scope)
             except StatusError as error:
                 status, failure, reply = error.status, error, error.reply or {}
             if not self._turned_away(current, status, reply) or last_try:
@@ -102,11 +102,11 @@ class Session:
 
     def end(self, deadline: float) -> None:
         current = self._open
-        if current and self._drop(current) and "mcp-session-id" in current.link.headers:
+        if current and self._drop(current) and "mcp-session-id" in current.channel.headers:
             with suppress(HttpError):
-                current.link.end_session(Bounds(AbortSignal(), sooner(deadline, NOTIFY_TIMEOUT)))
+                current.channel.end_session(Bounds(AbortSignal(), sooner(deadline, NOTIFY_TIMEOUT)))
 
-    def _turned_away(self, current: _Open, status: int, reply: Json) -> bool:
+    def _turned_away(self, current: _OpenSession, status: int, reply: Json) -> bool:
         """Whether the request was refused for a reason that we can mend. If so, what was stale is forgotten."""
         error = object_at(reply, "error")
         code = error.get("code")
@@ -116,22 +116,22 @@ class Session:
             self.version += 1
             return True
         if code == protocol.VERSION_REFUSED:
-            self._shared.last_agreement = None
+            self._transport.last_agreement = None
             self._drop(current)
             return True
         # Some servers say 400, not 404, of a session that they do not know; so does an old one to a modern request.
         no_session = status == 400 and "session" in str(error.get("message")).lower()
-        if not from_a_tool and (no_session or (status == 404 and "mcp-session-id" in current.link.headers)):
+        if not from_a_tool and (no_session or (status == 404 and "mcp-session-id" in current.channel.headers)):
             if current.agreement.modern:
-                self._shared.last_agreement = None
+                self._transport.last_agreement = None
             self._drop(current)
             return True
         if status == 400 and current.agreement.modern and not from_a_tool:
-            self._shared.last_agreement = None  # it may have been replaced by an older server: ask next time
+            self._transport.last_agreement = None  # it may have been replaced by an older server: ask next time
             self._drop(current)
         return False
 
-    def _drop(self, current: _Open) -> bool:
+    def _drop(self, current: _OpenSession) -> bool:
         with self._changed:
             if self._open is not current:
                 return False
@@ -140,7 +140,7 @@ class Session:
         current.ended.abort()
         return True
 
-    def _opened(self, bounds: Bounds) -> _Open:
+    def _opened(self, scope: Bounds) -> _OpenSession:
         while True:
             with self._changed:
                 if self._open:
@@ -148,76 +148,76 @@ class Session:
                 if not self._opening:
                     self._opening = True
                     break
-            if not wait_until(self._changed, lambda: not self._opening, bounds.signal, bounds.deadline):
+            if not wait_until(self._changed, lambda: not self._opening, scope.signal, scope.deadline):
                 raise TimeoutError
         current = None
         try:
-            current = self._handshake(bounds)
+            current = self._handshake(scope)
             return current
         finally:
             with self._changed:
                 self._open, self._opening = current, False
                 self._changed.notify_all()
 
-    def _handshake(self, bounds: Bounds) -> _Open:
-        known, link = self._shared.last_agreement, self._link
+    def _handshake(self, scope: Bounds) -> _OpenSession:
+        known, channel = self._transport.last_agreement, self._channel
         if known and known.modern:
-            return _Open(known, link, AbortSignal())
+            return _OpenSession(known, channel, AbortSignal())
 
         def ask(method: str, params: Json) -> Json:
-            nonlocal link
-            id = next(self._shared.ids)
-            link = self._link.adding(modern_headers(method, params, {})) if method == PROBE else self._link
+            nonlocal channel
+            id = next(self._transport.ids)
+            channel = self._channel.adding(modern_headers(method, params, {})) if method == PROBE else self._channel
             try:
-                with link.post(protocol.request(id, method, params), bounds) as reply:
-                    link = self._link
+                with channel.post(protocol.request(id, method, params), scope) as reply:
+                    channel = self._channel
                     # From this reply alone: a refusal of the probe may also name a session, which is never opened.
                     if method == "initialize" and reply.status == 200 and reply.headers.get("mcp-session-id"):
-                        link = link.adding(check_headers({"mcp-session-id": reply.headers["mcp-session-id"]}))
-                    return link.response(reply, id, self._handler(link, bounds), bounds, resumable=method != PROBE)
+                        channel = channel.adding(check_headers({"mcp-session-id": reply.headers["mcp-session-id"]}))
+                    return channel.response(reply, id, self._handler(channel, scope), scope, resumable=method != PROBE)
             except StatusError as error:
                 tells_nothing = error.status in (401, 403, 407, 429) or error.status >= 500 or 300 <= error.status < 400
                 if tells_nothing or not (method == PROBE or error.reply):
                     raise
                 return error.reply or {}
 
-        self._shared.last_agreement = None  # what we knew is not relied on twice, if it fails
-        agreement = handshake.negotiate(ask, self._shared.era, was_legacy=known is not None)
-        self._shared.last_agreement = agreement
+        self._transport.last_agreement = None  # what we knew is not relied on twice, if it fails
+        agreement = handshake.negotiate(ask, self._transport.era, was_legacy=known is not None)
+        self._transport.last_agreement = agreement
         if not agreement.modern:
-            link = link.adding({"mcp-protocol-version": agreement.version})
-            link.tell(protocol.notification("notifications/initialized"), bounds)
-        return _Open(agreement, link, AbortSignal())
+            channel = channel.adding({"mcp-protocol-version": agreement.version})
+            channel.tell(protocol.notification("notifications/initialized"), scope)
+        return _OpenSession(agreement, channel, AbortSignal())
 
-    def _send(self, current: _Open, method: str, params: Json, run: RunContext, bounds: Bounds) -> Json:
-        id, agreement, link = next(self._shared.ids), current.agreement, current.link
+    def _send(self, current: _OpenSession, method: str, params: Json, run: RunContext, scope: Bounds) -> Json:
+        id, agreement, channel = next(self._transport.ids), current.agreement, current.channel
         if agreement.modern:
-            marks = self._marks.get(str(params.get("name")), {}) if method == "tools/call" else {}
-            link = link.adding(modern_headers(method, params, marks))
-        on_message = self._handler(current.link, bounds, id, run)
+            arguments = self._header_arguments.get(str(params.get("name")), {}) if method == "tools/call" else {}
+            channel = channel.adding(modern_headers(method, params, arguments))
+        on_message = self._handler(current.channel, scope, id, run)
         try:
-            with link.post(protocol.request(id, method, agreement.params(method, params, id)), bounds) as reply:
-                response = link.response(reply, id, on_message, bounds, resumable=not agreement.modern)
+            with channel.post(protocol.request(id, method, agreement.params(method, params, id)), scope) as reply:
+                response = channel.response(reply, id, on_message, scope, resumable=not agreement.modern)
         except BaseException as error:
             # A modern server takes the closed connection as a cancellation. A legacy one has to be told.
             unsent = isinstance(error, StatusError | ValueError) or (isinstance(error, HttpError) and not error.sent)
-            if not (agreement.modern or unsent or self._shared.closing.aborted):
-                notice = handshake.cancellation(id, bounds.signal.aborted)
-                self._shared.in_background(
-                    lambda: link.tell(notice, Bounds(AbortSignal(), deadline_after(NOTIFY_TIMEOUT)))
+            if not (agreement.modern or unsent or self._transport.closing.aborted):
+                notice = handshake.cancellation(id, scope.signal.aborted)
+                self._transport.in_background(
+                    lambda: channel.tell(notice, Bounds(AbortSignal(), deadline_after(NOTIFY_TIMEOUT)))
                 )
             raise
         if agreement.modern and method == "tools/list":
-            self._note_marks(object_at(response, "result"))
+            self._note_header_arguments(object_at(response, "result"))
         return agreement.reply(method, response)
 
     def _handler(
-        self, link: Link, bounds: Bounds, id: int | None = None, run: RunContext | None = None
+        self, channel: Channel, scope: Bounds, id: int | None = None, run: RunContext | None = None
     ) -> Callable[[Json], None]:
         def on_message(message: Json) -> None:
             params = object_at(message, "params")
             if message.get("id") is not None:
-                link.tell(handshake.answer_to(message), bounds)
+                channel.tell(handshake.answer_to(message), scope)
             elif message["method"] == protocol.TOOLS_CHANGED:
                 self.version += 1
             elif message["method"] == protocol.PROGRESS and run and params.get("progressToken") == id:
@@ -225,70 +225,70 @@ class Session:
 
         return on_message
 
-    def _note_marks(self, page: Json) -> None:
+    def _note_header_arguments(self, page: Json) -> None:
         if not isinstance(page.get("tools"), list):
             return
         kept = []
         for tool in page["tools"]:
             name = str(object_at(tool).get("name"))
             try:
-                if marks := marks_in(object_at(tool, "inputSchema")):
-                    self._marks[name] = marks
+                if arguments := header_arguments_in(object_at(tool, "inputSchema")):
+                    self._header_arguments[name] = arguments
                 else:
-                    self._marks.pop(name, None)
+                    self._header_arguments.pop(name, None)
                 kept.append(tool)
             except ValueError as error:
                 log.warning("The MCP tool %r was left out: %s", cut(name, 200), error)
         page["tools"] = kept
         self._listed = self._listed or page.get("nextCursor") is None
 
-    def _learn_marks(self, current: _Open, bounds: Bounds) -> None:
+    def _learn_header_arguments(self, current: _OpenSession, scope: Bounds) -> None:
         """Only its schema says which of a tool's arguments also go into headers."""
 
         def ask(params: Json) -> Json:
-            return protocol.result_of(self._send(current, "tools/list", params, RunContext(), bounds))
+            return protocol.result_of(self._send(current, "tools/list", params, RunContext(), scope))
 
         with suppress(MCPError):  # the call itself will say what is wrong, if anything is
             read_pages(ask, None, follow_empty_cursor=True)
             self._listed = True
 
-    def _listen(self, current: _Open, bounds: Bounds) -> None:
+    def _listen(self, current: _OpenSession, scope: Bounds) -> None:
         """Start to hear of changes before the list is read, so that none is missed in between."""
         with self._changed:
             due = current.agreement.announces_changes and time.monotonic() >= self._listen_at
-            if not due or not self._shared.listeners.acquire(blocking=False):
+            if not due or not self._transport.listeners.acquire(blocking=False):
                 return
             self._listen_at = time.monotonic() + _RELISTEN_AFTER
         ready = threading.Event()
-        self._shared.in_background(lambda: self._hear_changes(current, ready))
-        with on_abort(bounds.signal, ready.set):
-            ready.wait((time_left(sooner(bounds.deadline, 2 * _LISTEN_WAIT)) or 0) / 2)
+        self._transport.in_background(lambda: self._hear_changes(current, ready))
+        with on_abort(scope.signal, ready.set):
+            ready.wait((time_left(sooner(scope.deadline, 2 * _LISTEN_WAIT)) or 0) / 2)
 
-    def _hear_changes(self, current: _Open, ready: threading.Event) -> None:
+    def _hear_changes(self, current: _OpenSession, ready: threading.Event) -> None:
         """It does not reconnect. Its end makes the list stale, and whoever next needs the list starts another."""
-        agreement, link, heard = current.agreement, current.link, False
-        bounds = Bounds(current.ended, deadline_after(DEFAULT_LIFETIME))
+        agreement, channel, heard = current.agreement, current.channel, False
+        scope = Bounds(current.ended, deadline_after(DEFAULT_LIFETIME))
         try:
-            with on_abort(self._shared.closing, current.ended.abort):
+            with on_abort(self._transport.closing, current.ended.abort):
                 if agreement.modern:
-                    id = next(self._shared.ids)
+                    id = next(self._transport.ids)
                     request = protocol.request(id, LISTEN, agreement.params(LISTEN, handshake.listen_params(), id))
-                    reply = link.adding(modern_headers(LISTEN, {}, {})).post(request, bounds)
+                    reply = channel.adding(modern_headers(LISTEN, {}, {})).post(request, scope)
                 else:
-                    reply = link.get(bounds)
+                    reply = channel.get(scope)
                 with reply:
                     if not is_stream(reply):
                         return
-                    heard, on_message = True, self._handler(link, bounds)
+                    heard, on_message = True, self._handler(channel, scope)
                     if not agreement.modern:  # a modern server acknowledges
                         ready.set()
                     for message in streamed(reply, SSEParser()):
-                        halt_if_forked(self._shared.owner)
+                        halt_if_forked(self._transport.owner)
                         ready.set()
                         if "method" not in message:
                             return
                         on_message(message)
         finally:
             self.version += heard
-            self._shared.listeners.release()
+            self._transport.listeners.release()
             ready.set()

@@ -32,7 +32,7 @@ class NotSentError(MCPError):
     """The server went away before it saw the request, so another may be asked."""
 
 
-class _Call:
+class _PendingCall:
     def __init__(self) -> None:
         self.changed = threading.Condition()
         self.progress: deque[Json] = deque(maxlen=_MAX_BACKLOG)
@@ -72,7 +72,7 @@ class Connection:
         self._process = ServerProcess(launch, self)
         self._changed = threading.Condition()
         self._ids = itertools.count(1)
-        self._calls: dict[int, _Call] = {}
+        self._calls: dict[int, _PendingCall] = {}
         self._ended: str | None = None
         self._open_error: MCPError | None = None
         self._abandoned = self._cleared = 0  # calls given up on, and how many of them the server is known to survive
@@ -162,7 +162,7 @@ class Connection:
         with self._changed:
             self._open_error = error
             self._changed.notify_all()
-        self._process.stop(patient=False)
+        self._process.stop(gently=False)
 
     def _share(self, seconds: float, parts: int) -> float:
         """That many seconds, or less if they would use up a short timeout."""
@@ -187,7 +187,7 @@ class Connection:
 
     def _stop_if_unused(self) -> None:
         if self._retired and not self._calls:
-            self._process.stop(patient=False)
+            self._process.stop(gently=False)
 
     def _exchange(
         self, method: str, params: Json, run: RunContext, deadline: float | None, *, counts: bool = True
@@ -196,7 +196,7 @@ class Connection:
         raise_if_aborted(run.signal)
         if time_left(deadline) == 0:  # the server would start on what nobody waits for
             return None
-        id, call, agreement = next(self._ids), _Call(), self.agreement
+        id, call, agreement = next(self._ids), _PendingCall(), self.agreement
         line = protocol.encode(
             protocol.request(id, method, agreement.params(method, params, id) if agreement else params)
         )
@@ -244,7 +244,7 @@ class Connection:
             elif method == protocol.TOOLS_CHANGED:
                 self._on_change()
 
-    def _call(self, id: object) -> _Call | None:
+    def _call(self, id: object) -> _PendingCall | None:
         return self._calls.get(id) if type(id) is int else None
 
     def on_long_line(self, head: bytes, tail: bytes | None) -> None:

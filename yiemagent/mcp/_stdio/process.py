@@ -122,11 +122,11 @@ class ServerProcess:
     def gone(self) -> bool:
         return self.stopping and self not in _running.get()
 
-    def stop(self, *, patient: bool = True) -> None:
-        """Close its input and signal it: if `patient`, only after `GRACE` seconds. Returns at once."""
+    def stop(self, *, gently: bool = True) -> None:
+        """Close its input and signal it: if `gently`, only after `GRACE` seconds. Returns at once."""
         with self._changed:
             if self._grace is None:
-                self._grace = GRACE if patient else 0
+                self._grace = GRACE if gently else 0
             self._changed.notify_all()
         with self._to_write:
             self._to_write.notify()
