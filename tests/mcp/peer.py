@@ -27,6 +27,12 @@ def error(id, code, message, data=None):
     return {"jsonrpc": "2.0", "id": id, "error": {"code": code, "message": message, "data": data}}
 
 
+def deep_reply(id, levels):
+    """As bytes, because `json` itself cannot write the deepest."""
+    nested = b'{"a":' * levels + b"1" + b"}" * levels
+    return b'{"jsonrpc":"2.0","id":%d,"result":{"structuredContent":%s}}' % (id, nested)
+
+
 class Peer:
     def __init__(self, era, quirks=()):
         self.era, self.quirks = era, quirks
@@ -147,7 +153,9 @@ class StdioPeer(Peer):
         self.write(json.dumps(message, ensure_ascii=False).encode(errors="backslashreplace") + b"\n")
 
     def handle(self, message):
-        if reply := self.answer(message, self.send):
+        if levels := message.get("params", {}).get("arguments", {}).get("levels"):
+            self.write(deep_reply(message["id"], levels) + b"\n")
+        elif reply := self.answer(message, self.send):
             self.send(reply)
 
     def serve(self):

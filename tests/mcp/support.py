@@ -2,6 +2,7 @@ import json
 import subprocess
 import sys
 import textwrap
+import threading
 from functools import partial
 from pathlib import Path
 
@@ -26,6 +27,11 @@ def call(client, name, **arguments):
 
 
 eventually = partial(until, seconds=15, pause=0.01)
+
+
+def live_threads():
+    """`threading` also lists, for good, a thread whose start was interrupted and which never ran."""
+    return {each for each in threading.enumerate() if each.is_alive()}
 
 
 def is_gone(pid):

@@ -324,3 +324,20 @@ def test_threads_share_one_listing_and_one_that_waits_can_be_aborted():
 def test_bad_input_is_refused_clearly(make, message):
     with pytest.raises(TypeError, match=message):
         make()
+
+
+def test_each_of_a_list_of_observers_hears_progress_even_if_one_fails():
+    def transport(method, params, run):
+        run.progress("half")
+        return {"result": {"content": []}}
+
+    heard = []
+    MCPClient(transport).call_tool("t", on_progress=[lambda _: 1 / 0, heard.append])
+    assert heard == ["half"]
+
+
+def test_the_package_lists_its_transports_before_they_are_loaded_and_has_no_other_names():
+    import yiemagent.mcp
+
+    assert set(yiemagent.mcp.__all__) <= set(dir(yiemagent.mcp))
+    assert not hasattr(yiemagent.mcp, "SseTransport")

@@ -99,3 +99,11 @@ def test_a_tracer_finds_the_callers_trace_and_surrounds_the_tool():
     server.answer({"id": 1, "method": "tools/call", "params": params}, AbortSignal(), print)
     assert steps == [trace, "span", trace, trace]
     assert TRACE_HEADERS.get() is None
+
+
+def test_a_tool_server_gives_its_events_to_each_of_a_list_of_sinks():
+    first, second = [], []
+    server = ToolServer([AgentTool("t", "", {}, lambda args: "done")], event_sink=[first.append, second.append])
+    server.answer({"id": 1, "method": "tools/call", "params": {"name": "t"}}, RunContext().signal, print)
+    assert [type(event).__name__ for event in first] == ["ToolExecStartEvent", "ToolExecEndEvent"]
+    assert second == first

@@ -1,13 +1,26 @@
-"""A client's cached tool lists: one for each caller whom the server can tell apart."""
+"""A client's cached tool lists: one for each caller whom the server can tell apart.
 
-import threading
+Theory of operation
+-------------------
+A caller's entry is in one of three states. It is *fresh* until its lifetime ends or the transport reports another
+version of the tools. It is then *stale*, as a new entry is, and the next thread that needs it fetches the list. If that
+fails it is *failed*: it keeps its last list beside the error, and after a slow failure agents leave the server alone
+for a while. When several callers fail slowly that is an outage, and the pause holds for all of them.
+
+The catalog has no thread of its own. One calling thread at a time fetches for an entry, and those who come meanwhile
+wait and share its outcome. Its claim is a row in `_fetching`, which a guarded clean-up removes. One condition guards
+everything. No other lock is taken under it, and `fetch` is called outside it.
+"""
+
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Mapping
+from typing import Literal, TypeAlias
 
 from attrs import define, field, frozen
 
-from .._base.cancel import wait_until
+from .._base.cancel import CancelScope
+from .._base.threads import Condition, guarded
 from ..errors import AgentTimeoutError, MCPError
 from ..run import RunContext
 from ..tools.definition import AgentTool
@@ -31,10 +44,21 @@ class Listing:
     server_names: Mapping[str, str] = field(factory=dict)  # by our name
     problems: tuple[str, ...] = ()
     lifetime: float = field(default=DEFAULT_LIFETIME, eq=False)
-    per_session: bool = field(default=False, eq=False)
+    per_session: bool = field(default=False, eq=False)  # whether each session_id may get another list
 
 
 NO_TOOLS = Listing()
+
+# The newest list that we have, and the reason if it could not be renewed.
+Outcome: TypeAlias = tuple[Listing, MCPError | None]
+Fetch: TypeAlias = Callable[[RunContext], Listing]
+
+# How much the one who asks wants a current list:
+#   "refreshed"  ask the server, whatever is cached
+#   "current"    ask unless the entry is fresh, even a server that is known to be slow
+#   "quick"      as "current", but leave a slow server alone, and take the old list while another thread renews it
+#   "no retry"   as "quick", and a failure stands: this run has met it already
+Need: TypeAlias = Literal["refreshed", "current", "quick", "no retry"]
 
 
 @define
@@ -42,105 +66,100 @@ class _Pause:
     """Slow failures in a row, and when the next try is due."""
 
     failures: int = 0
+    lost: float = 0.0  # the seconds that the last one took
     until: float = 0.0
 
     def extend(self, lost: float) -> None:
+        """Count a failure that took `lost` seconds."""
         self.failures += 1
-        self.hold(lost)
+        self.lost = lost
+        self.hold()
 
-    def hold(self, lost: float) -> None:
-        seconds = lost * _FIRST_PAUSE_FACTOR * 2 ** min(self.failures - 1, 10)
+    def hold(self) -> None:
+        """Start the pause again from now. It doubles with each failure."""
+        seconds = self.lost * _FIRST_PAUSE_FACTOR * 2 ** min(self.failures - 1, 10)
         self.until = time.monotonic() + min(seconds, _LONGEST_PAUSE)
 
 
-@define
+@define(eq=False)
 class _Entry:
+    """What we know of one caller's tools."""
+
     listing: Listing = NO_TOOLS
     version: object = None
     expires: float = 0.0
     error: MCPError | None = None
     pause: _Pause = field(factory=_Pause)
-    fetching: bool = False
 
 
 class Catalog:
-    """One thread at a time lists for a caller, and those who come meanwhile share its outcome."""
+    """The lists of one client in one process."""
 
     def __init__(self) -> None:
-        self._changed = threading.Condition()
+        self._changed = Condition()
         self._entries: OrderedDict[Hashable, _Entry] = OrderedDict()
+        self._fetching: dict[object, _Entry] = {}  # by the claim of the thread that fetches
         self._per_session = False
         # When it fails slowly for several callers, the server is at fault, and each newcomer need not find that out.
         self._outage = _Pause()
-        self._outage_cost = 0.0
-        self._outage_error = call_error("the server is not answering, and will be tried again later")
 
-    def get(
-        self,
-        caller: Hashable,
-        version: object,
-        fetch: Callable[[RunContext], Listing],
-        run: RunContext,
-        *,
-        refresh: bool = False,
-        even_if_slow: bool = True,
-        retry: bool = True,
-    ) -> tuple[Listing, MCPError | None]:
-        """The newest list that we have, and the reason if it could not be renewed.
+    def get(self, caller: Hashable, version: object, fetch: Fetch, run: RunContext, need: Need) -> Outcome:
+        """This caller's list, from the cache or from `fetch`. A change of `version` makes a cached one stale."""
+        claim = object()
 
-        A change of `version` makes the list stale. Unless `even_if_slow`, a server known to be slow is left alone.
-        Without `retry`, the last failure stands.
-        """
-        while True:
-            with self._changed:
-                entry = self._entry(caller, run)
-                if not refresh and (known := self._known(entry, version, even_if_slow, retry)):
-                    return known
-                if not entry.fetching:
-                    entry.fetching = True
-                    break
-                earlier_error = entry.error
-            wait_until(self._changed, lambda: not entry.fetching, run.signal)  # noqa: B023
-            if not refresh and entry.error not in (None, earlier_error):
-                return entry.listing, entry.error
-        try:
+        def get_or_fetch() -> Outcome:
+            while True:
+                with self._changed:
+                    entry = self._entry(caller, run)
+                    if known := self._known(entry, version, need):
+                        return known
+                    if not self._is_fetching(entry):
+                        self._fetching[claim] = entry
+                        break
+                    earlier_error = entry.error
+                CancelScope(signal=run.signal).wait_until(self._changed, lambda: not self._is_fetching(entry))  # noqa: B023
+                if need != "refreshed" and entry.error not in (None, earlier_error):
+                    return entry.listing, entry.error
             return self._renew(entry, caller, version, fetch, run)
-        finally:
+
+        def release() -> None:
             with self._changed:
-                entry.fetching = False
+                self._fetching.pop(claim, None)
                 self._changed.notify_all()
+
+        return guarded(get_or_fetch, release)
+
+    def _is_fetching(self, entry: _Entry) -> bool:
+        return entry in self._fetching.values()
 
     def _entry(self, caller: Hashable, run: RunContext) -> _Entry:
         key = (caller, run.session_id) if self._per_session else caller
-        if key in self._entries:
-            self._entries.move_to_end(key)
-        else:
+        if key not in self._entries:
             self._entries[key] = _Entry()
-            if len(self._entries) > MAX_CALLERS:
-                self._entries.popitem(last=False)
+        self._entries.move_to_end(key)
+        if len(self._entries) > MAX_CALLERS:
+            self._entries.popitem(last=False)
         return self._entries[key]
 
-    def _known(
-        self, entry: _Entry, version: object, even_if_slow: bool, retry: bool
-    ) -> tuple[Listing, MCPError | None] | None:
+    def _known(self, entry: _Entry, version: object, need: Need) -> Outcome | None:
         """The outcome, if there is no need to ask or wait for the server."""
-        now = time.monotonic()
-        listed = entry.expires and entry.version == version and not entry.error
-        if listed and (now < entry.expires or (entry.fetching and not even_if_slow)):
-            return entry.listing, None
-        if even_if_slow:
+        if need == "refreshed":
             return None
-        if entry.error and (not retry or now < entry.pause.until or (entry.fetching and entry.pause.failures)):
+        now, fetching = time.monotonic(), self._is_fetching(entry)
+        listed = entry.expires and entry.version == version and not entry.error
+        if listed and (now < entry.expires or (fetching and need != "current")):
+            return entry.listing, None
+        if need == "current":
+            return None
+        if entry.error and (need == "no retry" or now < entry.pause.until or (fetching and entry.pause.failures)):
             return entry.listing, entry.error
         if self._outage.failures > 1:
             if now < self._outage.until:
-                return entry.listing, self._outage_error
-            self._outage.hold(self._outage_cost)  # this caller tries for all
+                return entry.listing, call_error("the server is not answering, and will be tried again later")
+            self._outage.hold()  # this caller tries the server, and the others stay away meanwhile
         return None
 
-    def _renew(
-        self, entry: _Entry, caller: Hashable, version: object, fetch: Callable[[RunContext], Listing], run: RunContext
-    ) -> tuple[Listing, MCPError | None]:
+    def _renew(self, entry: _Entry, caller: Hashable, version: object, fetch: Fetch, run: RunContext) -> Outcome:
         started = time.monotonic()
         try:
             listing = fetch(run)
@@ -148,7 +167,8 @@ class Catalog:
             self._failed(entry, error, time.monotonic() - started)
             return entry.listing, error
         except AgentTimeoutError:
-            # Where runs have less time than the transport, every one of them would otherwise end here.
+            # The run's time ended before the transport's. Unless that counts as a failure, a server that hangs
+            # uses up every later run too.
             if (lost := time.monotonic() - started) >= _SLOW:
                 self._failed(entry, call_error(f"the server listed no tools in {lost:.1f} s"), lost)
             raise
@@ -174,5 +194,4 @@ class Catalog:
                 self._outage = _Pause()  # it refused this caller, and may well serve the others
             elif not entry.pause.failures:
                 self._outage.extend(lost)
-                self._outage_cost = lost
             entry.pause.extend(lost)

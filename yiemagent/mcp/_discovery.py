@@ -13,8 +13,8 @@ from ..events import ErrorEvent
 from ..results import ToolListing
 from ..run import RunContext, raise_if_aborted
 from ..tools.definition import AgentTool
-from ._catalog import NO_TOOLS, Listing
-from .client import BuiltInTransport, MCPClient, Transport
+from ._catalog import NO_TOOLS, Listing, Need, Outcome
+from .client import MCPClient, Transport, client_for, listing_of
 from .protocol import Json, call_error
 
 MCPServer: TypeAlias = MCPClient | Transport | Sequence[MCPClient | Transport]
@@ -22,25 +22,31 @@ Tools: TypeAlias = Mapping[str, AgentTool]
 
 LIST_TOOLS = "listTools"
 _DESCRIPTION = "List all tools, after asking the tool servers for new ones. Use it when none of your tools fits."
+_RENAME = "Rename it with MCPClient(transport, prefix=...), or drop it with include=."
 _KEPT_MERGES = 4  # one agent may serve several users, and be looked at from outside a run
 
 
 @define
 class _Server:
+    """One of an agent's servers, and what the agent has been told about its failures."""
+
     client: MCPClient
     failure: str | None = None  # the one last reported
-    failed_in: str | None = None  # the run's id
+    failed_in: str | None = None  # the id of the last run in which it failed
 
 
 class Discovery:
-    """One for each agent. It takes no lock: its state is replaced whole, and a race costs at most a second merge."""
+    """Merges one agent's own tools with those of its servers.
+
+    It takes no lock: its state is replaced whole, and a race costs at most a second merge.
+    """
 
     def __init__(self, mcp_server: MCPServer, local: Tools) -> None:
         given = mcp_server if isinstance(mcp_server, list | tuple) else [mcp_server]
-        self._servers = [_Server(client) for client in dict.fromkeys(map(_client_for, given))]
+        self._servers = [_Server(client) for client in dict.fromkeys(map(client_for, given))]
         self._local = local
-        self._merges: tuple[tuple[list[Listing], Tools], ...] = ()
-        self._offered: Tools | None = None
+        self._merges: tuple[tuple[list[Listing], Tools], ...] = ()  # recent listings, each with its result
+        self._offered: Tools | None = None  # what the model last saw, so that `listTools` can say what is new
         self._reported: dict[str, object] = {}
         self._list_tools: AgentTool | None = None
 
@@ -51,10 +57,12 @@ class Discovery:
             self._offered = tools
         return tools
 
-    def _listing_from(self, server: _Server, run: RunContext, refresh: bool = False) -> tuple[Listing, MCPError | None]:
+    def _listing_from(self, server: _Server, run: RunContext, refresh: bool = False) -> Outcome:
+        """A server's tools. A failure is reported once in each run, and again only if it changes."""
         new_run = not run.run_id or server.failed_in != run.run_id
+        need: Need = "quick" if new_run else "no retry"
         try:
-            listing, error = server.client._listing(run, refresh=refresh, even_if_slow=False, retry=new_run)
+            listing, error = listing_of(server.client, run, "refreshed" if refresh else need)
         except Exception as other:  # as when the headers function fails: we cannot tell whose list to use
             raise_if_aborted(run.signal)
             listing, error = NO_TOOLS, other if isinstance(other, MCPError) else call_error(describe(other))
@@ -82,7 +90,8 @@ class Discovery:
                     taken.add(tool.name)
                     tools[tool.name] = tool
                 elif tools.get(tool.name) is not tool:
-                    self._report(_clash(listing.server_names[tool.name]), run)
+                    name = listing.server_names[tool.name]
+                    self._report(f"The MCP tool {name!r} was left out, as another tool has that name. {_RENAME}", run)
         if self._servers:
             self._list_tools = self._list_tools or AgentTool(
                 LIST_TOOLS, _DESCRIPTION, {"type": "object", "properties": {}}, self._list, label="List tools"
@@ -93,6 +102,7 @@ class Discovery:
         return merged
 
     def _report(self, problem: str, run: RunContext) -> None:
+        """Emit each problem once. `setdefault` is atomic, so just one of several racing threads finds its own mark."""
         mine = object()
         if self._reported.setdefault(problem, mine) is mine:
             run.emit(ErrorEvent(MCPError(problem)))
@@ -111,23 +121,3 @@ class Discovery:
             *(f"- {name}: {' '.join(tool.description.split())[:160]}" for name, tool in tools.items()),
         ]
         return ToolListing("\n".join(lines), is_error=len(failures) == len(outcomes), added_tool_names=added)
-
-
-def _client_for(server: object) -> MCPClient:
-    if isinstance(server, MCPClient):
-        return server
-    if isinstance(server, BuiltInTransport):
-        return server._client()
-    if callable(server) and not isinstance(server, type):
-        return MCPClient(server)
-    raise TypeError(
-        "mcp_server takes an MCPClient, a transport such as StdioTransport([command, ...]) or HttpTransport(url), "
-        f"a function of (method, params), or a list of those; not {type(server).__name__}"
-    )
-
-
-def _clash(name: str) -> str:
-    return (
-        f"The MCP tool {name!r} was left out, as another tool has that name. "
-        "Rename it with MCPClient(transport, prefix=...), or drop it with include=."
-    )

@@ -1,23 +1,30 @@
-"""What stdio and HTTP share: finding a server's era, and answering what it sends unasked. No I/O."""
+"""What stdio and HTTP share: agreeing on a version with a server, and answering what it sends unasked. No I/O.
 
-import json
+A server belongs to one of two eras (see `protocol`). To find out which, we send the probe, `server/discover`. A modern
+server answers it with its versions. A legacy one refuses it, ignores it or dies of it, and then gets the handshake.
+"""
+
 from collections.abc import Callable
 from typing import Literal, TypeAlias
 
 from attrs import frozen
 
+from .._base.jsonable import TooDeepError, from_json
 from . import protocol
-from .protocol import LEGACY_VERSIONS, MODERN_VERSION, Json, call_error, cut, object_at
+from .protocol import LEGACY_VERSIONS, MODERN_VERSION, Json, call_error, object_at, shown
 
 Era: TypeAlias = Literal["modern", "legacy"]
 Ask: TypeAlias = Callable[[str, Json], Json]
 
 PROBE = "server/discover"
 LISTEN = "subscriptions/listen"
+LISTEN_PARAMS = {"notifications": {"toolsListChanged": True}}
 
 
 @frozen
 class Agreement:
+    """The version that we speak with a server, and whether it says when its tools change."""
+
     version: str
     announces_changes: bool
 
@@ -25,7 +32,8 @@ class Agreement:
     def modern(self) -> bool:
         return self.version == MODERN_VERSION
 
-    def params(self, method: str, params: Json, id: int) -> Json:
+    def request(self, id: int, method: str, params: Json) -> Json:
+        """A request as this version spells it."""
         ours, meta = protocol.modern_meta(), object_at(params, "_meta")
         # A client that reaches us through a user's function takes us for a plain transport, and adds these.
         added = ("_meta", "sessionId") if protocol.VERSION_KEY in meta else ("_meta",)
@@ -33,9 +41,10 @@ class Agreement:
         meta = meta | ours if self.modern else {key: value for key, value in meta.items() if key not in ours}
         if method == "tools/call":
             meta["progressToken"] = id
-        return params | {"_meta": meta} if meta else params
+        return protocol.request(id, method, params | {"_meta": meta} if meta else params)
 
     def reply(self, method: str, reply: Json) -> Json:
+        """A reply as the client reads it, whatever the version."""
         # "" is a cursor in the modern era, and the end of the list for older servers.
         if method == "tools/list" and not self.modern and object_at(reply, "result").get("nextCursor") == "":
             del reply["result"]["nextCursor"]
@@ -46,10 +55,6 @@ def check_era(era: Era | None) -> Era | None:
     if era not in (None, "modern", "legacy"):
         raise ValueError(f'era must be "modern", "legacy" or None, which detects it; not {era!r}')
     return era
-
-
-def listen_params() -> Json:
-    return {"notifications": {"toolsListChanged": True}}
 
 
 def negotiate(ask: Ask, era: Era | None, *, was_legacy: bool = False) -> Agreement:
@@ -63,7 +68,10 @@ def negotiate(ask: Ask, era: Era | None, *, was_legacy: bool = False) -> Agreeme
         if agreement := _modern(reply):
             return agreement
         if _code(reply) == protocol.VERSION_REFUSED:
-            offer = _shared_legacy_version(reply)
+            shared = [version for version in LEGACY_VERSIONS if version in _supported(reply)]
+            if not shared:
+                raise _no_shared_version(_supported(reply))
+            offer = shared[0]
         if era == "modern":
             raise call_error(f'the server does not speak MCP {MODERN_VERSION}; remove era="modern"')
     reply = ask("initialize", {"protocolVersion": offer, "capabilities": {}, "clientInfo": protocol.implementation()})
@@ -102,16 +110,9 @@ def _supported(refusal: Json) -> list[object]:
     return versions if isinstance(versions, list) else []
 
 
-def _shared_legacy_version(refusal: Json) -> str:
-    for version in LEGACY_VERSIONS:
-        if version in _supported(refusal):
-            return version
-    raise _no_shared_version(_supported(refusal))
-
-
 def _no_shared_version(theirs: object) -> Exception:
     ours = ", ".join((MODERN_VERSION, *LEGACY_VERSIONS))
-    return call_error(f"no protocol version was agreed: the server offers {cut(repr(theirs), 200)}, and we have {ours}")
+    return call_error(f"no protocol version was agreed: the server offers {shown(theirs, 200)}, and we have {ours}")
 
 
 def _announces_changes(result: Json) -> bool:
@@ -119,16 +120,25 @@ def _announces_changes(result: Json) -> bool:
 
 
 def messages_in(text: str | bytes) -> list[Json]:
-    """The messages in a line or an event: one, a batch, or none if it is not JSON-RPC."""
+    """The messages in a line or an event: one, a batch, or none if it is not JSON-RPC.
+
+    Raises `TooDeepError` for what may be a reply that cannot be read, so that its caller need not wait in vain.
+    """
     try:
-        value = json.loads(text if isinstance(text, str) else text.decode(errors="replace").removeprefix("\ufeff"))
-    except (ValueError, RecursionError):
+        value = from_json(text if isinstance(text, str) else text.decode("utf-8-sig", errors="replace"))
+    except TooDeepError:
+        raise
+    except ValueError:
         return []
-    return [
-        each
-        for each in (value if isinstance(value, list) else [value])
-        if isinstance(each, dict) and ("method" in each or "result" in each or "error" in each)
-    ]
+    batch = value if isinstance(value, list) else [value]
+    return [each for each in batch if object_at(each).keys() & {"method", "result", "error"}]
+
+
+def hide_secrets_in(reply: Json, hide: Callable[[str], str]) -> Json:
+    """A server may quote a key in its error's message, which goes on to the model and the logs."""
+    if isinstance(said := object_at(reply, "error").get("message"), str):
+        reply["error"]["message"] = hide(said[:100_000])
+    return reply
 
 
 def answer_to(request: Json) -> Json:

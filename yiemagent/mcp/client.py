@@ -1,6 +1,5 @@
 """Listing and calling a server's tools, over any transport."""
 
-import json
 import re
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from copy import copy
@@ -8,48 +7,41 @@ from functools import partial
 from typing import Any, Self, TypeAlias
 from weakref import WeakValueDictionary
 
-from attrs import evolve
+from attrs import evolve, frozen
 
 from .._base.callbacks import with_run
-from .._base.cancel import deadline_after, time_left
+from .._base.cancel import CancelScope
 from .._base.fork import PerProcess
-from .._base.jsonable import to_jsonable
+from .._base.jsonable import to_json, to_jsonable
 from .._base.logs import log
-from ..errors import MCPError, describe
+from .._base.sinks import Sinks, SinksLike
+from ..errors import describe
 from ..events import Event, ToolExecUpdateEvent
 from ..limits import MAX_TOOL_PAGES
 from ..results import AgentToolResult
 from ..run import TRACE_HEADERS, RunContext, raise_if_aborted
 from ..tools.definition import AgentTool, wire_name
 from . import protocol
-from ._catalog import DEFAULT_LIFETIME, Catalog, Listing
-from .protocol import Json, call_error, cut, object_at
+from ._catalog import DEFAULT_LIFETIME, Catalog, Listing, Need, Outcome
+from .protocol import Json, call_error, cut, object_at, shown
 
 Transport: TypeAlias = Callable[..., Mapping[str, Any]]
 
 _MAX_INPUT_ROUNDS = 10
-_MAYBE_MAPPED = re.compile(r"_[0-9a-f]{6}$")  # as `wire_name` ends a name
+_MAYBE_MAPPED = re.compile(r"_[0-9a-f]{6}$")  # `wire_name` ends a name like this when it has to change it
 
 
-class BuiltInTransport:
-    """The base of the library's transports. Agents that are given the same one share its list of tools."""
+@frozen
+class Caller:
+    """Who a server takes a run for. Each caller has a cached list of tools."""
 
-    timeout: float | None = None
-    # Whether it settles the protocol's version with the server. If not, the client adds `_meta` and `sessionId`.
-    _negotiates = False
+    key: Hashable = None
+    tools_version: object = None  # changes when this caller's tools may have
+    send: Transport | None = None  # where callers differ: a transport that stays this caller for a whole listing
 
-    def _view(self, run: RunContext) -> tuple[Hashable, object, Transport | None]:
-        """Who the server takes this run for, and a value that changes when that caller's tools may have. No I/O.
 
-        Where callers differ, the third part is a transport that stays this caller for a whole listing.
-        """
-        return None, None, None
-
-    def _client(self) -> "MCPClient":
-        # No cached_property: in Python 3.11 it takes a lock, which a fork could leave held.
-        own = vars(self)
-        client: MCPClient = own.get("_made") or own.setdefault("_made", MCPClient(self))  # type: ignore[arg-type]
-        return client
+class _Closing:
+    """A context manager that calls `close` at its end."""
 
     def close(self) -> None:
         pass
@@ -61,7 +53,21 @@ class BuiltInTransport:
         self.close()
 
 
-class MCPClient:
+class BuiltInTransport(_Closing):
+    """The base of the library's transports. Agents that are given the same one share its list of tools."""
+
+    timeout: float | None = None
+
+
+class NegotiatingTransport(BuiltInTransport):
+    """A transport that agrees on a version with its server. For any other, the client adds `_meta` and `sessionId`."""
+
+    def _caller(self, run: RunContext) -> Caller:
+        """For subclasses to write. It is called before each turn, and must not wait for the server."""
+        raise NotImplementedError
+
+
+class MCPClient(_Closing):
     """The tools of one MCP server. Any number of threads and agents can share a client.
 
     `transport(method, params)` returns the JSON-RPC reply as a dict, and is called on the caller's thread.
@@ -80,7 +86,7 @@ class MCPClient:
             raise TypeError(f"prefix must be a string, not {type(prefix).__name__}")
         self._transport = transport
         self._send = with_run(transport, "an MCP transport", arguments=2)
-        self._built_in = transport if isinstance(transport, BuiltInTransport) else _PLAIN
+        self._negotiates = isinstance(transport, NegotiatingTransport)
         self._prefix = f"{prefix}_" if prefix and prefix[-1].isalnum() else prefix or ""
         self._include = None if include is None else _names(include)
         self._catalog = PerProcess(Catalog)
@@ -89,7 +95,7 @@ class MCPClient:
 
     def list_tools(self, *, refresh: bool = False, run: RunContext | None = None) -> list[AgentTool]:
         """The server's tools, under names that providers accept. The list is cached; `refresh` asks again."""
-        listing, error = self._listing(run or RunContext(), refresh=refresh)
+        listing, error = listing_of(self, run or RunContext(), "refreshed" if refresh else "current")
         if error:
             raise copy(error) from error.__cause__  # several threads may share this failure
         return list(listing.tools)
@@ -99,13 +105,13 @@ class MCPClient:
         name: str,
         arguments: Mapping[str, Any] | None = None,
         *,
-        on_progress: Callable[[Any], object] | None = None,
+        on_progress: SinksLike = None,
         run: RunContext | None = None,
     ) -> AgentToolResult:
         """Call a tool by the server's name for it, or by the one that `list_tools` gave it.
 
         The result's `details` are the `structuredContent`. A failure of the tool sets `is_error`; any other raises
-        `MCPError`. `on_progress` is called on this thread, and if it raises, that is logged.
+        `MCPError`. `on_progress`, a function or a list of them, is called on this thread; what it raises is logged.
         """
         if not isinstance(name, str):
             raise TypeError(f"call_tool takes a tool's name, not {type(name).__name__}")
@@ -113,7 +119,7 @@ class MCPClient:
             raise TypeError(f"a tool's arguments are a dict, not {type(arguments).__name__}")
         run = run or RunContext()
         if on_progress is not None:
-            run = _reporting_to(on_progress, run)
+            run = _reporting_to(Sinks(on_progress, "on_progress"), run)
         return self._call(self._server_name(name, run), to_jsonable(arguments or {}), run)
 
     def request(self, method: str, params: Mapping[str, Any] | None = None, *, run: RunContext | None = None) -> Json:
@@ -125,12 +131,6 @@ class MCPClient:
         if close := getattr(self._transport, "close", None):
             close()
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exc_info: object) -> None:
-        self.close()
-
     def _call(self, name: str, arguments: Json, run: RunContext) -> AgentToolResult:
         params = {"name": name, "arguments": arguments}
         return protocol.result_from_mcp(self._request(self._send, "tools/call", params, run))
@@ -138,7 +138,7 @@ class MCPClient:
     def _request(self, send: Transport, method: str, params: Json, run: RunContext) -> Json:
         if trace := TRACE_HEADERS.get():
             params = protocol.with_meta(params, trace)
-        if not self._built_in._negotiates:
+        if not self._negotiates:
             params = protocol.with_meta(params, protocol.modern_meta())
             if run.session_id is not None:
                 params["sessionId"] = run.session_id
@@ -155,13 +155,14 @@ class MCPClient:
             if kind == "complete":
                 return result
             if kind != "input_required":
-                raise call_error(f"the server sent a result of the unknown type {cut(repr(kind), 100)}")
+                raise call_error(f"the server sent a result of the unknown type {shown(kind, 100)}")
             answers = _answers(result)
         raise call_error(f"the server still asked for input after {_MAX_INPUT_ROUNDS} rounds")
 
     def _server_name(self, name: str, run: RunContext) -> str:
+        """The server's own name for a tool. The list is needed only for a name that we may have made."""
         if (self._prefix and name.startswith(self._prefix)) or _MAYBE_MAPPED.search(name):
-            listing, error = self._listing(run)
+            listing, error = listing_of(self, run, "current")
             if error and name not in listing.server_names:
                 raise copy(error) from error.__cause__
             name = listing.server_names.get(name, name)
@@ -172,48 +173,34 @@ class MCPClient:
     def _includes(self, name: str) -> bool:
         return self._include is None or not self._include.isdisjoint((name, wire_name(self._prefix + name)))
 
-    def _listing(self, run: RunContext, **how: bool) -> tuple[Listing, MCPError | None]:
-        refused = object()
-        for _ in range(2):
-            caller, version, send = self._built_in._view(run)
-            if caller == refused:
-                break
-            listing, error = self._catalog.get().get(caller, version, partial(self._fetch, send), run, **how)
-            if not error or protocol.status_of(error) != 401:
-                break
-            refused = caller  # if the token has been renewed since, the list is kept under the new one
-        return listing, error
-
-    def _fetch(self, send: Transport | None, run: RunContext) -> Listing:
-        negotiated = self._built_in._negotiates
-        pages, problems = read_pages(
-            lambda params: self._request(send or self._send, "tools/list", params, run),
-            self._built_in.timeout,
-            negotiated,
-        )
+    def _fetch(self, send: Transport, run: RunContext) -> Listing:
+        ask = partial(self._request, send, "tools/list", run=run)
+        timeout = self._transport.timeout if isinstance(self._transport, BuiltInTransport) else None
+        pages, problems = read_pages(ask, CancelScope(timeout), follow_empty_cursor=self._negotiates)
         tools, names = self._convert([each for page in pages for each in page["tools"]], problems)
         for problem in problems:
             log.warning("%s", problem)
         # Servers send 0 by default. Taken at its word, that would cost a listing before every turn.
         stated = [page.get("ttlMs") for page in pages]
         lifetimes = [ms / 1000 for ms in stated if isinstance(ms, int | float) and 0 < ms < 1e15]
-        # Such a transport tells the server nothing of its caller but the session's id.
-        per_session = not negotiated and any(page.get("cacheScope") == "private" for page in pages)
+        # A transport that does not negotiate tells the server nothing of its caller but the session's id.
+        per_session = not self._negotiates and any(page.get("cacheScope") == "private" for page in pages)
         return Listing(tools, names, tuple(problems), min(lifetimes, default=DEFAULT_LIFETIME), per_session)
 
     def _convert(self, definitions: list[Any], problems: list[str]) -> tuple[tuple[AgentTool, ...], dict[str, str]]:
+        """The tools, and the server's name for each. A definition that cannot be used adds to `problems`."""
         offered: dict[str, Json] = {}
         for definition in definitions:
             name = object_at(definition).get("name")
             if not name or not isinstance(name, str):
-                problems.append(f"An MCP tool without a name was left out: {cut(repr(definition), 200)}")
+                problems.append(f"An MCP tool without a name was left out: {shown(definition, 200)}")
             elif self._includes(name) and object_at(definition, "execution").get("taskSupport") != "required":
                 offered.setdefault(name, definition)
         tools, names = [], {}
         taken = {self._prefix + name for name in offered}
         for name, definition in offered.items():
             ours = wire_name(self._prefix + name)
-            while ours != self._prefix + name and ours in taken:
+            while ours != self._prefix + name and ours in taken:  # a name that we made must not hide a real one
                 ours = wire_name(f"{ours}.")
             taken.add(ours)
             try:
@@ -231,34 +218,60 @@ class MCPClient:
         def execute(args: Json, run: RunContext | None = None) -> AgentToolResult:
             return self._call(name, args, run or RunContext())
 
-        key = (our_name, json.dumps(definition))
+        key = (our_name, to_json(definition))
         if (tool := self._tools.get(key)) is None:
             tool = self._tools[key] = protocol.tool_from_mcp(definition, our_name, execute)
         return tool
 
 
-_PLAIN = BuiltInTransport()
+def client_for(server: object) -> MCPClient:
+    """The client for one item of an agent's `mcp_server`."""
+    if isinstance(server, MCPClient):
+        return server
+    if not callable(server) or isinstance(server, type):
+        raise TypeError(
+            "mcp_server takes an MCPClient, a transport such as StdioTransport([command, ...]) or HttpTransport(url), "
+            f"a function of (method, params), or a list of those; not {type(server).__name__}"
+        )
+    # A transport of ours keeps its client, for all agents to share. `cached_property` would do that under a lock in
+    # Python 3.11, which a fork could leave held.
+    kept: dict[str, MCPClient] = vars(server) if isinstance(server, BuiltInTransport) else {}
+    return kept.get("_shared_client") or kept.setdefault("_shared_client", MCPClient(server))
+
+
+def listing_of(client: MCPClient, run: RunContext, need: Need) -> Outcome:
+    """The tools that `client` has for this run's caller, and the error if they could not be renewed."""
+    transport, refused = client._transport, object()
+    for _ in range(2):
+        caller = transport._caller(run) if isinstance(transport, NegotiatingTransport) else Caller()
+        if caller.key == refused:
+            break
+        fetch = partial(client._fetch, caller.send or client._send)
+        listing, error = client._catalog.get().get(caller.key, caller.tools_version, fetch, run, need)
+        if not error or protocol.status_of(error) != 401:
+            break
+        refused = caller.key  # a renewed token makes another caller, who gets the second try
+    return listing, error
 
 
 def read_pages(
-    ask: Callable[[Json], Json], timeout: float | None, follow_empty_cursor: bool
+    ask: Callable[[Json], Json], scope: CancelScope, *, follow_empty_cursor: bool
 ) -> tuple[list[Json], list[str]]:
     """Every page of `tools/list`, and what was wrong with the listing."""
-    deadline = deadline_after(timeout)
     pages: list[Json] = []
     cursors: list[object] = []
     while len(pages) < MAX_TOOL_PAGES:
         page = ask({"cursor": cursors[-1]} if cursors else {})
         if not isinstance(page.get("tools"), list):
-            raise call_error(f"the reply to tools/list has no list of tools: {cut(repr(page), 300)}")
+            raise call_error(f"the reply to tools/list has no list of tools: {shown(page, 300)}")
         pages.append(page)
         cursor = page.get("nextCursor")
         if cursor is None or cursor is False or (cursor == "" and not follow_empty_cursor):
             return pages, []
         if cursor in cursors:
             return pages, [] if cursor == "" else ["An MCP server repeated a cursor, so its tools may be incomplete."]
-        if time_left(deadline) == 0:
-            raise call_error(f"listing the tools timed out after {timeout:g} s and {len(pages)} pages")
+        if scope.expired:
+            raise call_error(f"listing the tools timed out after {scope.timeout:g} s and {len(pages)} pages")
         cursors.append(cursor)
     raise call_error(f"the server's list of tools goes on past the limit of {MAX_TOOL_PAGES} pages")
 
@@ -284,22 +297,19 @@ def _answers(result: Json) -> Json:
     for key, asked in object_at(result, "inputRequests").items():
         method = object_at(asked).get("method")
         if method != "elicitation/create":
-            raise call_error(f"the server needs {cut(repr(method), 100)} from its client, which offers only tool calls")
+            raise call_error(f"the server needs {shown(method, 100)} from its client, which offers only tool calls")
         answers.setdefault("inputResponses", {})[key] = {"action": "decline"}
     if not answers:
         raise call_error("the server asked for input, and did not say which")  # the same call again might run twice
     return answers
 
 
-def _reporting_to(on_progress: Callable[[Any], object], run: RunContext) -> RunContext:
-    report = with_run(on_progress, "on_progress")
+def _reporting_to(on_progress: Sinks, run: RunContext) -> RunContext:
+    """A copy of `run` whose progress also goes to `on_progress`."""
 
     def sink(event: Event) -> None:
         run.emit(event)
         if isinstance(event, ToolExecUpdateEvent):
-            try:
-                report(event.partial_result, run=run)
-            except Exception:
-                log.exception("on_progress raised")
+            on_progress.send(event.partial_result, run)
 
     return evolve(run, event_sink=sink)

@@ -2,83 +2,37 @@
 
 import hashlib
 import re
-import threading
-import time
 import weakref
-from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
 from .._base.callbacks import with_run
-from .._base.cancel import check_timeout, deadline_after
+from .._base.cancel import CancelScope, check_timeout
 from .._base.fork import PerProcess
+from .._base.threads import guarded
 from .._http.endpoint import HttpError, HttpTimeoutError, check_headers
 from ..errors import describe
-from ..run import AbortSignal, RunContext, on_abort, raise_if_aborted
-from ._catalog import MAX_CALLERS
+from ..run import RunContext, on_abort, raise_if_aborted
 from ._handshake import Era, check_era
-from ._http.channel import Address, Bounds, Channel
-from ._http.session import NOTIFY_TIMEOUT, Session, TransportState
-from .client import BuiltInTransport, Transport
+from ._http.channel import Address, Channel
+from ._http.session import SessionPool
+from .client import Caller, NegotiatingTransport
 from .protocol import Json, StatusError, call_error
 
 _SECRET_HEADER = re.compile("auth|key|token|secret|cookie")
 
 
-class _Sessions:
-    """A session for each set of headers; past a limit, the one longest unused is ended."""
+class HttpTransport(NegotiatingTransport):
+    """Connects on first use. `timeout` bounds each request whole.
 
-    def __init__(self, era: Era | None) -> None:
-        self.shared = TransportState(era)
-        self._lock = threading.Lock()
-        self._by_caller: OrderedDict[bytes, Session] = OrderedDict()
-
-    def version(self, caller: bytes) -> int:
-        session = self._by_caller.get(caller)
-        return session.version if session else 0
-
-    @contextmanager
-    def use(self, address: Address, headers: dict[str, str]) -> Iterator[Session]:
-        caller, evicted = _caller(headers), None
-        with self._lock:
-            if (session := self._by_caller.get(caller)) is None:
-                channel = Channel(address, headers, (*address.secrets, *_secrets(headers)))
-                session = self._by_caller[caller] = Session(channel, self.shared)
-            self._by_caller.move_to_end(caller)
-            session.users += 1
-        try:
-            yield session
-        finally:
-            with self._lock:
-                session.users -= 1
-                if len(self._by_caller) > MAX_CALLERS:
-                    idle = (key for key, each in self._by_caller.items() if not each.users)
-                    evicted = self._by_caller.pop(next(idle, b""), None)
-            if evicted:
-                self.shared.in_background(partial(evicted.end, time.monotonic() + NOTIFY_TIMEOUT))
-
-    def close(self) -> None:
-        self.shared.closing.abort()
-        with self._lock:
-            sessions, self._by_caller = self._by_caller, OrderedDict()
-        deadline = time.monotonic() + 2 * NOTIFY_TIMEOUT
-        self.shared.join(deadline - NOTIFY_TIMEOUT)  # cancellations go out while their sessions still exist
-        for session in sessions.values():
-            session.end(deadline)
-        self.shared.join(deadline)
-
-
-class HttpTransport(BuiltInTransport):
-    """Connects on first use. `timeout` bounds each request whole; `era` skips the detection of the protocol's era.
+    `era` says which kind of server it is, to save finding that out: "modern" for MCP 2026-07-28, or "legacy" for the
+    older versions, which open with a handshake.
 
     `headers` is a dict, or a function of the `RunContext` that returns one. The function is called on the caller's
     thread before each turn and each request, and once more after a 401; if it raises, nothing is sent. Each distinct
     set of headers has its own session and its own list of tools.
     """
-
-    _negotiates = True
 
     def __init__(
         self,
@@ -91,7 +45,7 @@ class HttpTransport(BuiltInTransport):
         self.timeout = check_timeout(timeout)
         self._address = Address(url)
         self._headers = with_run(headers, "headers") if callable(headers) else _checked(headers)
-        self._sessions = PerProcess(partial(_Sessions, check_era(era)))
+        self._sessions = PerProcess(partial(SessionPool, check_era(era)))
         weakref.finalize(self, _abandon, self._sessions).atexit = False
 
     def __repr__(self) -> str:
@@ -109,13 +63,14 @@ class HttpTransport(BuiltInTransport):
 
     def close(self) -> None:
         """End this process's sessions and close its connections. Calls in flight fail, and so do later ones."""
-        self._sessions.get().close()
+        sessions = self._sessions.get()
+        guarded(sessions.close, sessions.closing.abort)  # even after an interrupt, no call or listener goes on
         self._address.close()
 
-    def _view(self, run: RunContext) -> tuple[Hashable, object, Transport]:
+    def _caller(self, run: RunContext) -> Caller:
         headers = self._headers_for(run)
-        caller = _caller(headers)
-        return caller, self._sessions.get().version(caller), partial(self._request_as, headers)
+        key = _digest(headers)
+        return Caller(key, self._sessions.get().tools_version(key), partial(self._request_as, headers))
 
     def _headers_for(self, run: RunContext) -> dict[str, str]:
         if not callable(self._headers):
@@ -127,16 +82,16 @@ class HttpTransport(BuiltInTransport):
             raise call_error(f"the headers function of {self._address.name} failed{hint}: {describe(error)}") from error
 
     def _request_as(self, headers: dict[str, str], method: str, params: Json, run: RunContext) -> Json:
-        sessions, scope = self._sessions.get(), Bounds(AbortSignal(), deadline_after(self.timeout))
-        closing = sessions.shared.closing
+        # The scope has a signal of its own, which both the run's abort and `close` set.
+        sessions, scope = self._sessions.get(), CancelScope(self.timeout)
+        channel = Channel(self._address, headers, (*self._address.secrets, *_secrets(headers)))
         try:
-            with on_abort(run.signal, scope.signal.abort), on_abort(closing, scope.signal.abort):
+            with on_abort(run.signal, scope.signal.abort), on_abort(sessions.closing, scope.signal.abort):
                 raise_if_aborted(scope.signal)
-                with sessions.use(self._address, headers) as session:
-                    return session.request(method, params, run, scope)
+                return sessions.use(_digest(headers), channel, lambda each: each.request(method, params, run, scope))
         except Exception as error:
             raise_if_aborted(run.signal)
-            if closing.aborted:
+            if sessions.closing.aborted:
                 raise call_error(f"the transport to {self._address.name} was closed; make a new one") from None
             if isinstance(error, HttpTimeoutError | TimeoutError):
                 late = f"{self._address.name} timed out: no answer to {method} in {self.timeout:g} s"
@@ -146,9 +101,9 @@ class HttpTransport(BuiltInTransport):
             raise
 
 
-def _abandon(sessions: PerProcess[_Sessions]) -> None:
+def _abandon(sessions: PerProcess[SessionPool]) -> None:
     if mine := sessions.peek():
-        mine.shared.closing.abort()
+        mine.closing.abort()
 
 
 def _checked(headers: object) -> dict[str, str]:
@@ -157,10 +112,12 @@ def _checked(headers: object) -> dict[str, str]:
     return {name.lower(): value for name, value in check_headers(headers or {}).items()}
 
 
-def _caller(headers: dict[str, str]) -> bytes:
+def _digest(headers: dict[str, str]) -> bytes:
+    """Tells callers apart, without keeping their tokens in the keys of a cache."""
     return hashlib.sha256(repr(sorted(headers.items())).encode()).digest()
 
 
 def _secrets(headers: dict[str, str]) -> list[str]:
+    """The values that no error may show, each without a scheme such as "Bearer"."""
     private = [value for name, value in headers.items() if len(value) >= 16 or _SECRET_HEADER.search(name)]
     return [value.rpartition(" ")[2] for value in private]

@@ -1,13 +1,17 @@
-"""MCP's messages, and our values as MCP spells them. No I/O."""
+"""MCP's messages, and our values as MCP spells them. No I/O.
+
+The protocol's versions fall into two eras. In the modern one each request describes itself in its `_meta`. In the
+legacy one a client first opens a session, with the `initialize` handshake.
+"""
 
 import base64
-import json
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 from attrs import frozen
 
-from .._base.jsonable import to_jsonable_or_repr
+from .._base.jsonable import TooDeepError, nests_deeper, to_compact_json, to_json, to_jsonable_or_repr
 from ..errors import MCPError
 from ..messages import Content, ImageContent, TextContent
 from ..results import AgentToolResult
@@ -39,6 +43,8 @@ TOOLS_CHANGED = "notifications/tools/list_changed"
 
 _SERVER_ERROR = "MCP error: "
 _CALL_ERROR = "MCP call error: "
+_TOO_DEEP = "<nested too deeply to show>"
+_DEEPEST_BLOCK = 100  # real blocks of content have two or three levels
 _IMAGE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")  # any other fails a model's whole request
 
 
@@ -81,16 +87,23 @@ def failure(id: object, code: int, message: str, data: object = None) -> Json:
     return {"jsonrpc": "2.0", "id": id, "error": error}
 
 
-_encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
-
-
 def encode(message: Json) -> bytes:
     """One line of ASCII, so that no text in it can end the line or fail to encode."""
-    return _encode(message).encode()
+    return to_compact_json(message, ensure_ascii=True).encode()
 
 
 def cut(text: str, limit: int = 2000) -> str:
     return text if len(text) <= limit else f"{text[:limit]}... ({len(text) - limit} more characters)"
+
+
+def shown(value: object, limit: int = 2000, spell: Callable[[object], str] = repr) -> str:
+    """Any part of a peer's message as a short text, however deeply it is nested."""
+    try:
+        return cut(spell(value), limit)
+    except (RecursionError, TooDeepError):
+        return _TOO_DEEP
+    except TypeError:  # it has no JSON form: a user's own transport can return any object
+        return shown(value, limit)
 
 
 class StatusError(MCPError):
@@ -116,11 +129,11 @@ def result_of(reply: object) -> Json:
         error, result = reply.get("error"), reply.get("result")
         if error or (error is not None and result is None):
             facts = object_at(error)
-            message = _SERVER_ERROR + cut(str(facts.get("message") or error))
+            message = _SERVER_ERROR + shown(facts.get("message") or error, spell=str)
             raise MCPError(message, code=facts.get("code"), data=facts.get("data"))
         if isinstance(result, dict):
             return result
-    raise call_error(f"expected a JSON-RPC reply with a result object or an error, and got {cut(repr(reply), 300)}")
+    raise call_error(f"expected a JSON-RPC reply with a result object or an error, and got {shown(reply, 300)}")
 
 
 def progress_of(params: Json) -> Json:
@@ -146,7 +159,7 @@ def tool_from_mcp(definition: Json, name: str, execute: Callable[..., AgentToolR
         if schema["properties"] not in (None, []):
             raise ValueError("the properties of its inputSchema are not an object")
         schema["properties"] = {}
-    _encode(schema)  # refuses NaN, for which a provider would refuse the whole request
+    encode(schema)  # refuses NaN, for which a provider would refuse the whole request
     description = definition.get("description") or ""
     if not isinstance(description, str):
         raise ValueError("its description is not text")
@@ -183,11 +196,11 @@ def result_from_mcp(result: Json) -> AgentToolResult:
     blocks, structured = result.get("content"), result.get("structuredContent")
     if not isinstance(blocks, list):
         blocks = [] if blocks is None else [blocks]
-    content = [_block_from_mcp(block) for block in blocks]
+    content = [_block_from_mcp(_TOO_DEEP if nests_deeper(block, _DEEPEST_BLOCK) else block) for block in blocks]
     is_error = bool(result.get("isError"))
     if all(isinstance(part, TextContent) and not part.text for part in content):
         if structured is not None:
-            content = [TextContent(json.dumps(structured, ensure_ascii=False))]
+            content = [TextContent(shown(structured, sys.maxsize, to_json))]
         elif is_error:  # OpenAI's format has no flag, so the model would take silence for success
             content = [TextContent("The tool failed, and its server gave no reason.")]
     return MCPToolResult(tuple(content), details=structured, is_error=is_error)
@@ -207,7 +220,7 @@ def _block_from_mcp(block: Any) -> Content:
         case {"type": "resource_link", "uri": str(uri)}:
             facts = "".join(f", {block[key]}" for key in ("name", "mimeType", "description") if block.get(key))
             return TextContent(f"[resource link {uri}{facts}]")
-    return TextContent(f"[unreadable content: {cut(json.dumps(block, ensure_ascii=False, default=repr), 300)}]")
+    return TextContent(f"[unreadable content: {shown(block, 300, to_json)}]")
 
 
 def _binary(what: str, data: str, mime_type: object) -> Content:

@@ -1,17 +1,16 @@
 """Answering MCP requests with local tools, over any transport."""
 
 import itertools
-import json
 import math
 import secrets
-import threading
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, TypeAlias
 
-from .._base.callbacks import refuse_async, with_run
-from .._base.jsonable import to_jsonable, to_jsonable_or_repr
+from .._base.callbacks import refuse_async
+from .._base.jsonable import to_json, to_jsonable, to_jsonable_or_repr
 from .._base.logs import log
+from .._base.sinks import Sinks, SinksLike
+from .._base.threads import guarded
 from ..errors import describe
 from ..events import Event, Scope, ToolExecEndEvent, ToolExecStartEvent, ToolExecUpdateEvent, scopes_of
 from ..models import derived
@@ -22,7 +21,9 @@ from ..tools._lifecycle import MAY_HAVE_RUN
 from ..tools.definition import AgentTool, ToolsLike, as_tools
 from . import protocol
 from .client import BuiltInTransport
-from .protocol import Json, cut, failure, object_at
+from .protocol import Json, cut, failure, object_at, shown
+
+_Notify: TypeAlias = Callable[[Json], object]
 
 PAGE_SIZE = 100
 
@@ -33,7 +34,7 @@ _LIST_LIFETIME_MS = 60_000
 
 
 class _Refusal(Exception):
-    """Its arguments are the JSON-RPC error's code, message and data."""
+    """A request that gets an error for a reply. Its arguments are the JSON-RPC error's code, message and data."""
 
 
 def _listed_bytes(tool: AgentTool) -> int:
@@ -50,14 +51,17 @@ def id_of(message: object) -> str | int | float | None:
 
 
 class ToolServer:
-    """Any number of threads may call `answer`, which runs a tool on the calling thread."""
+    """The server's side of MCP, apart from any transport.
+
+    Any number of threads may call `answer`, which runs a tool on the calling thread.
+    """
 
     def __init__(
         self,
         tools: ToolsLike,
         *,
         page_size: int = PAGE_SIZE,
-        event_sink: Callable[..., object] | None = None,
+        event_sink: SinksLike = None,
         thread_scope: Scope | None = None,
     ) -> None:
         if type(page_size) is not int or page_size < 1:
@@ -67,14 +71,14 @@ class ToolServer:
                 raise TypeError("thread_scope must be a function that returns a context manager")
             refuse_async(thread_scope, "thread_scope")
         self.tools = as_tools(tools)
+        # The size and name of the longest definition, for a transport whose messages have a limit.
         self.largest = max(((derived(tool, _listed_bytes), name) for name, tool in self.tools.items()), default=(0, ""))
         self._page_size = page_size
-        self._sink = None if event_sink is None else with_run(event_sink, "event_sink")
-        self._sink_lock = threading.RLock()
+        self._sinks = Sinks(event_sink)
         self._thread_scope = thread_scope
 
     def answer(
-        self, message: object, signal: AbortSignal, notify: Callable[[Json], object], page_bytes: float = math.inf
+        self, message: object, signal: AbortSignal, notify: _Notify, page_bytes: float = math.inf
     ) -> Json | None:
         """The reply to a message, or None to a notification. `notify` sends progress to the caller."""
         if not isinstance(message, dict) or not isinstance(method := message.get("method"), str):
@@ -91,12 +95,10 @@ class ToolServer:
         except _Refusal as refusal:
             return failure(id, *refusal.args)
 
-    def _result(
-        self, method: str, params: Json, signal: AbortSignal, notify: Callable[[Json], object], page_bytes: float
-    ) -> Json:
+    def _result(self, method: str, params: Json, signal: AbortSignal, notify: _Notify, page_bytes: float) -> Json:
         version = object_at(params, "_meta").get(protocol.VERSION_KEY)
         if version is not None and version not in _VERSIONS:
-            data = {"supported": list(_VERSIONS), "requested": cut(str(version), 100)}
+            data = {"supported": list(_VERSIONS), "requested": shown(version, 100, str)}
             raise _Refusal(protocol.VERSION_REFUSED, "This protocol version is not supported.", data)
         match method:
             case "tools/call":
@@ -129,16 +131,16 @@ class ToolServer:
         end = start + len(page)
         return _cacheable(tools=page) | ({"nextCursor": str(end)} if end < len(tools) else {})
 
-    def _call(self, params: Json, signal: AbortSignal, notify: Callable[[Json], object]) -> Json:
+    def _call(self, params: Json, signal: AbortSignal, notify: _Notify) -> Json:
         name, arguments, session_id = params.get("name"), params.get("arguments"), params.get("sessionId")
         if not isinstance(name, str) or name not in self.tools:
-            raise _Refusal(protocol.INVALID_PARAMS, f"Tool {cut(str(name), 128)} not found")
+            raise _Refusal(protocol.INVALID_PARAMS, f"Tool {shown(name, 128, str)} not found")
         if not isinstance(arguments, dict | None):
             raise _Refusal(protocol.INVALID_PARAMS, "Invalid arguments: they must be a JSON object")
         if session_id is not None and type(session_id) not in (str, int):
             raise _Refusal(protocol.INVALID_PARAMS, "sessionId must be a string")
         meta = object_at(params, "_meta")
-        events = _CallEvents(self._sink, self._sink_lock, meta.get("progressToken"), notify)
+        events = _CallEvents(self._sinks, meta.get("progressToken"), notify)
         run = events.run = RunContext(
             signal=signal,
             run_id=secrets.token_hex(16),
@@ -147,20 +149,22 @@ class ToolServer:
             tool_name=name,
             event_sink=events.emit,
         )
-        before = TRACE_HEADERS.set({key: meta[key] for key in _TRACE_KEYS if isinstance(meta.get(key), str)} or None)
-        try:
-            return protocol.result_to_mcp(*self._run(self.tools[name], arguments or {}, run, events))
-        finally:
-            TRACE_HEADERS.reset(before)
+        trace = {key: meta[key] for key in _TRACE_KEYS if isinstance(meta.get(key), str)}
+        before = TRACE_HEADERS.get()
 
-    def _run(
-        self, tool: AgentTool, arguments: Json, run: RunContext, events: "_CallEvents"
-    ) -> tuple[AgentToolResult, bool]:
+        def traced() -> Json:
+            TRACE_HEADERS.set(trace or None)
+            return self._run(self.tools[name], arguments or {}, run, events)
+
+        return guarded(traced, lambda: TRACE_HEADERS.set(before))
+
+    def _run(self, tool: AgentTool, arguments: Json, run: RunContext, events: "_CallEvents") -> Json:
         call_id, scopes = run.tool_call_id or "", [self._thread_scope] if self._thread_scope else []
-        if self._sink is not None:
+        if self._sinks:
             seen = to_jsonable_or_repr(arguments)
             start = ToolExecStartEvent(call_id, tool.name, seen, run_id=run.run_id, session_id=run.session_id)
-            events.emit(start)  # not `run.emit`, whose copy would take the scopes that a tracer adds
+            # A tracer attaches its scopes to the event that it gets, and `run.emit` would give it a copy.
+            events.emit(start)
             scopes += scopes_of(start)
         result, is_error = AgentToolResult(MAY_HAVE_RUN, is_error=True), True
         try:
@@ -172,7 +176,7 @@ class ToolServer:
         finally:
             end = ToolExecEndEvent(call_id, tool.name, result, is_error, run_id=run.run_id, session_id=run.session_id)
             events.emit(end, last=True)
-        return result, is_error
+        return protocol.result_to_mcp(result, is_error)
 
 
 def _cacheable(**result: Any) -> Json:
@@ -184,16 +188,10 @@ class _CallEvents:
 
     run: RunContext
 
-    def __init__(
-        self,
-        sink: Callable[..., object] | None,
-        lock: AbstractContextManager[Any],
-        token: object,
-        notify: Callable[[Json], object],
-    ) -> None:
-        self._sink, self._lock, self._token, self._notify = sink, lock, token, notify
+    def __init__(self, sinks: Sinks, token: object, notify: _Notify) -> None:
+        self._sinks, self._token, self._notify = sinks, token, notify
         self._updates = itertools.count(1)
-        self._ended = False  # a tool that timed out may still report
+        self._ended = False  # a tool that timed out may still report, and that is dropped
 
     def emit(self, event: Event, last: bool = False) -> None:
         if isinstance(event, ToolExecUpdateEvent) and self._token is not None and not self._ended:
@@ -201,24 +199,17 @@ class _CallEvents:
                 self._notify(protocol.notification(protocol.PROGRESS, self._progress(event.partial_result)))
             except Exception:
                 log.exception("Could not send the progress of tool %s", event.tool_name)
-        if self._sink is None:
-            self._ended |= last
-            return
-        with self._lock:
-            if self._ended:
-                return
-            self._ended = last
-            try:
-                self._sink(event, run=self.run)
-            except Exception:
-                log.exception("event_sink raised")
+        with self._sinks.lock:
+            if not self._ended:
+                self._ended = last
+                self._sinks.send(event, self.run)
 
     def _progress(self, partial: object) -> Json:
         value = to_jsonable_or_repr(partial)
         params = {"progressToken": self._token, "progress": next(self._updates)}
         if type(object_at(value).get("progress")) in (int, float) and value == protocol.progress_of(value):
             return params | object_at(value)
-        text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+        text = value if isinstance(value, str) else to_json(value)
         return params | {"message": cut(text), "_meta": {_PARTIAL_KEY: value}}
 
 

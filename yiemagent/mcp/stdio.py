@@ -3,47 +3,68 @@
 import os
 import threading
 import weakref
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import partial
 from typing import Any, TypeAlias
 
-from .._base.cancel import check_timeout, deadline_after
+from .._base.cancel import CancelScope, check_timeout
 from .._base.fork import PerProcess
+from .._base.threads import guarded
 from ..run import RunContext, raise_if_aborted
 from ._handshake import Era, check_era
 from ._stdio.connection import Connection, NotSentError
 from ._stdio.launch import Launch
-from .client import BuiltInTransport
+from .client import Caller, NegotiatingTransport
 from .protocol import Json, call_error
 
 _Path: TypeAlias = str | os.PathLike[str]
 
 
 class _Connections:
-    def __init__(self) -> None:
-        self.lock = threading.RLock()
-        self.connections: list[Connection] = []  # the last is current; those before it are finishing their calls
-        self.version = object()
-        self.closed = False
+    """The runs of its server that one transport has started in one process."""
 
-    def tools_changed(self) -> None:
-        self.version = object()
+    def __init__(self, launch: Launch, era: Era | None) -> None:
+        self.tools_version = object()
+        self._launch = launch
+        self._era = era
+        self._lock = threading.RLock()  # reentrant, as a garbage collection may call `stop` at any point
+        self._all: list[Connection] = []  # the last is current; those before it are finishing their calls
+        self._closed = False
 
-    def stop(self) -> list[Connection]:
-        with self.lock:
-            self.closed = True
-        for connection in self.connections:
+    def current(self, timeout: float | None) -> Connection:
+        """The connection for a new request. If the last one is no longer usable, this is a new one, not yet started."""
+        with self._lock:
+            if self._closed:
+                raise call_error(f"the transport to the server {self._launch.name} was closed; make a new one")
+            if not self._all or not self._all[-1].usable:
+                was_legacy = bool(self._all) and self._all[-1].is_legacy
+                connection = Connection(self._launch, timeout, self._era, was_legacy, self._tools_changed)
+                self._all = [*(each for each in self._all if not each.process.gone), connection]
+            return self._all[-1]
+
+    def stop(self) -> None:
+        with self._lock:
+            self._closed = True
+        for connection in self._all:
             connection.stop()
-        return self.connections
+
+    def stop_and_wait(self) -> None:
+        self.stop()
+        for connection in self._all:
+            connection.join()
+
+    def _tools_changed(self) -> None:
+        self.tools_version = object()
 
 
-class StdioTransport(BuiltInTransport):
+class StdioTransport(NegotiatingTransport):
     """Starts `command_list` on first use, and again if it dies or hangs. Each process starts a server of its own.
 
     The server inherits only a few variables such as PATH and HOME; `env` adds to them. `timeout` bounds each request,
-    the server's start included. `era` skips the detection of the protocol's era.
+    the server's start included. `era` says which kind of server it is, to save finding that out: "modern" for
+    MCP 2026-07-28, or "legacy" for the older versions, which open with a handshake.
     """
-
-    _negotiates = True
 
     def __init__(
         self,
@@ -56,51 +77,32 @@ class StdioTransport(BuiltInTransport):
     ) -> None:
         self.timeout = check_timeout(timeout)
         self._launch = Launch(_command(command_list), _environment(env), None if cwd is None else os.fspath(cwd))
-        self._era = check_era(era)
-        self._state = PerProcess(_Connections)
-        weakref.finalize(self, _abandon, self._state).atexit = False
+        self._connections = PerProcess(partial(_Connections, self._launch, check_era(era)))
+        weakref.finalize(self, _abandon, self._connections).atexit = False
 
     def __repr__(self) -> str:
         return f"<StdioTransport {self._launch.name}>"
 
     def __call__(self, method: str, params: Mapping[str, Any] | None = None, run: RunContext | None = None) -> Json:
-        run, params, deadline = run or RunContext(), dict(params or {}), deadline_after(self.timeout)
+        run, params, connections = run or RunContext(), dict(params or {}), self._connections.get()
+        scope = CancelScope(self.timeout, run.signal)
         raise_if_aborted(run.signal)
-        try:
-            return self._connection().request(method, params, run, deadline)
-        except NotSentError:
-            pass
-        try:
-            return self._connection().request(method, params, run, deadline)
-        except NotSentError as error:
-            raise call_error(str(error)) from None
+        with suppress(NotSentError):  # the server never saw the request, so the one that replaces it may be asked
+            return connections.current(self.timeout).request(method, params, run, scope)
+        return connections.current(self.timeout).request(method, params, run, scope)
 
     def close(self) -> None:
         """End this process's server and its descendants. Calls in flight fail, and so do later ones."""
-        for connection in self._state.get().stop():
-            connection.join()
+        connections = self._connections.get()
+        guarded(connections.stop_and_wait, connections.stop)  # an interrupt cuts only the wait short
 
-    def _view(self, run: RunContext) -> tuple[Hashable, object, None]:
-        return None, self._state.get().version, None
-
-    def _connection(self) -> Connection:
-        state = self._state.get()
-        with state.lock:
-            if state.closed:
-                raise call_error(f"the transport to the server {self._launch.name} was closed; make a new one")
-            last = state.connections[-1] if state.connections else None
-            if last and last.usable:
-                return last
-            was_legacy = bool(last and (last.died_of_probe or (last.agreement and not last.agreement.modern)))
-            connection = Connection(self._launch, self.timeout, self._era, was_legacy, state.tools_changed)
-            state.connections = [*(each for each in state.connections if not each.gone), connection]
-        connection.start()
-        return connection
+    def _caller(self, run: RunContext) -> Caller:
+        return Caller(tools_version=self._connections.get().tools_version)
 
 
-def _abandon(states: PerProcess[_Connections]) -> None:
-    if state := states.peek():
-        state.stop()
+def _abandon(connections: PerProcess[_Connections]) -> None:
+    if mine := connections.peek():
+        mine.stop()
 
 
 def _command(command: Sequence[_Path]) -> tuple[str, ...]:

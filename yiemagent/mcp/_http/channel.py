@@ -1,20 +1,23 @@
 """JSON-RPC messages over Streamable HTTP: one POST each, answered by JSON or by a stream that may need resuming."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import TypeAlias
 from urllib.parse import urlsplit
 
 from attrs import frozen
 
-from ..._base.cancel import CancelScope, time_left
+from ..._base.cancel import CancelScope
+from ..._base.jsonable import TooDeepError
 from ..._base.redaction import public_url, readable, redact
 from ..._http.endpoint import Endpoint, HttpError, HttpTimeoutError, Reply, check_headers
 from ..._http.sse import EventTooLargeError, SSEParser
-from ...run import AbortSignal, raise_if_aborted
 from .. import _handshake as handshake
 from .. import protocol
 from ..protocol import Json, StatusError, call_error, object_at
 
-_RESUME_DELAY = 1.0  # where the server names none
+OnMessage: TypeAlias = Callable[[Json], None]
+
+_RESUME_DELAY = 1.0  # seconds before a cut stream is resumed, where the server names none
 _LEAST_RESUME_DELAY = 0.05
 _RESUME_FAILURES = 3
 _ADVICE = {
@@ -37,32 +40,20 @@ class Address:
         self._endpoints = {parts.path: given, other: Endpoint(parts._replace(path=other).geturl())}
         self._path = parts.path
 
-    def request(self, verb: str, headers: Mapping[str, str], body: bytes | None, scope: "Bounds") -> Reply:
-        def ask(path: str) -> Reply:
-            timeout = time_left(scope.deadline)
-            return self._endpoints[path].request(
-                verb, body=body, headers=headers, scope=CancelScope(timeout, scope.signal)
-            )
-
+    def request(self, verb: str, headers: Mapping[str, str], body: bytes | None, scope: CancelScope) -> Reply:
         path = self._path
-        reply = ask(path)
+        reply = self._endpoints[path].request(verb, body=body, headers=headers, scope=scope)
         if reply.status in (307, 308):
             target = "/" + reply.headers.get("location", "").partition("?")[0].rpartition("//")[2].partition("/")[2]
             if target != path and target in self._endpoints:
                 reply.close()
                 self._path = target
-                return ask(target)
+                return self._endpoints[target].request(verb, body=body, headers=headers, scope=scope)
         return reply
 
     def close(self) -> None:
         for endpoint in self._endpoints.values():
             endpoint.close()
-
-
-@frozen
-class Bounds:
-    signal: AbortSignal
-    deadline: float | None
 
 
 @frozen(repr=False)
@@ -76,25 +67,23 @@ class Channel:
     def adding(self, headers: Mapping[str, str]) -> "Channel":
         return Channel(self.address, {**self.headers, **headers}, self.secrets)
 
-    def post(self, message: Json, scope: Bounds) -> Reply:
+    def post(self, message: Json, scope: CancelScope) -> Reply:
         own = {"content-type": "application/json", "accept": "application/json, text/event-stream"}
         return self.address.request("POST", {**self.headers, **own}, protocol.encode(message), scope)
 
-    def get(self, scope: Bounds) -> Reply:
+    def get(self, scope: CancelScope) -> Reply:
         return self.address.request("GET", {**self.headers, "accept": "text/event-stream"}, None, scope)
 
-    def tell(self, message: Json, scope: Bounds) -> None:
+    def tell(self, message: Json, scope: CancelScope) -> None:
         """Send a notification or an answer. If the server refuses it, the next request will say why."""
         with self.post(message, scope) as reply:
             reply.drain()
 
-    def end_session(self, scope: Bounds) -> None:
+    def end_session(self, scope: CancelScope) -> None:
         with self.address.request("DELETE", self.headers, None, scope) as reply:
             reply.drain()
 
-    def response(
-        self, reply: Reply, id: int, on_message: Callable[[Json], None], scope: Bounds, *, resumable: bool
-    ) -> Json:
+    def response(self, reply: Reply, id: int, on_message: OnMessage, scope: CancelScope, *, resumable: bool) -> Json:
         """The response to request `id`, given the reply to its POST. `on_message` gets what else comes."""
         try:
             if not is_stream(reply):
@@ -102,12 +91,12 @@ class Channel:
             parser = SSEParser()
             found = self._from_stream(reply, parser, id, on_message, resumable)
             return found or self._resume(parser, id, on_message, scope, resumable)
-        except EventTooLargeError as error:
+        except (EventTooLargeError, TooDeepError) as error:
             raise call_error(f"the reply of {self.address.name} was refused, as {error}") from None
 
-    def _from_body(self, reply: Reply, id: int, on_message: Callable[[Json], None]) -> Json:
+    def _from_body(self, reply: Reply, id: int, on_message: OnMessage) -> Json:
         body = reply.read()
-        found = self._pick(iter(handshake.messages_in(body)), id, on_message)
+        found = self._pick(handshake.messages_in(body), id, on_message)
         if found and 200 <= reply.status < 300:
             return found
         said = str(object_at(found, "error").get("message") or body.decode(errors="replace"))
@@ -122,7 +111,7 @@ class Channel:
         raise error
 
     def _from_stream(
-        self, reply: Reply, parser: SSEParser, id: int, on_message: Callable[[Json], None], resumable: bool
+        self, reply: Reply, parser: SSEParser, id: int, on_message: OnMessage, resumable: bool
     ) -> Json | None:
         try:
             found = self._pick(streamed(reply, parser), id, on_message)
@@ -134,27 +123,22 @@ class Channel:
             reply.drain()
         return found
 
-    def _pick(self, messages: Iterator[Json], id: int, on_message: Callable[[Json], None]) -> Json | None:
+    def _pick(self, messages: Iterable[Json], id: int, on_message: OnMessage) -> Json | None:
+        """Read up to the response to request `id`, if it is there."""
         for message in messages:
             if "method" in message:
                 on_message(message)
             # A server that could not read the request answers it under a null or made-up id.
             elif message.get("id") in (id, None) or (message.get("error") and type(message["id"]) is not int):
-                if isinstance(said := object_at(message, "error").get("message"), str):
-                    message["error"]["message"] = redact(said[:100_000], self.secrets)
-                return message
+                return handshake.hide_secrets_in(message, lambda text: redact(text, self.secrets))
         return None
 
-    def _resume(
-        self, parser: SSEParser, id: int, on_message: Callable[[Json], None], scope: Bounds, resumable: bool
-    ) -> Json:
+    def _resume(self, parser: SSEParser, id: int, on_message: OnMessage, scope: CancelScope, resumable: bool) -> Json:
         """Read on from the last event. The request is never posted again, as it may have run."""
         last_id, delay, failures = None, _RESUME_DELAY, 0
         while resumable and failures < _RESUME_FAILURES and (last_id := parser.last_id or last_id):
             delay = delay if parser.retry is None else max(parser.retry, _LEAST_RESUME_DELAY)
-            left = time_left(scope.deadline)
-            scope.signal.wait(min(delay, 3600 if left is None else left))
-            raise_if_aborted(scope.signal)
+            scope.sleep(min(delay, 3600))  # the server may name any number
             parser = SSEParser()
             failures += 1
             try:

@@ -1,4 +1,7 @@
-"""The headers in which a 2026-07-28 request repeats parts of its body, for gateways to route by. No I/O."""
+"""The headers in which a 2026-07-28 request repeats parts of its body, for gateways to route by. No I/O.
+
+Those are the method, the tool's name, and each header argument: one whose schema names a header in `x-mcp-header`.
+"""
 
 import base64
 import re
@@ -12,12 +15,12 @@ HeaderArguments: TypeAlias = dict[str, tuple[str, ...]]  # a header's name, and 
 _KEYWORD = "x-mcp-header"
 _TOKEN = re.compile(r"[-!#$%&'*+.^_`|~0-9A-Za-z]+")
 _NAME_PARAM = {"tools/call": "name", "prompts/get": "name", "resources/read": "uri"}
-_DATA = ("default", "const", "enum", "examples")
+_DATA = ("default", "const", "enum", "examples")  # these hold values, in which the keyword means nothing
 _SCHEMAS_BY_NAME = ("properties", "patternProperties", "dependentSchemas", "$defs", "definitions")
 
 
 def header_arguments_in(schema: object) -> HeaderArguments:
-    """Raises `ValueError` for a mark that the protocol forbids; its tool must then be left out."""
+    """A tool's header arguments. Raises `ValueError` for one that the protocol forbids; the tool is then left out."""
     arguments: HeaderArguments = {}
     for annotated, path in _annotated(schema):
         name, kind = annotated[_KEYWORD], annotated.get("type")
@@ -33,7 +36,7 @@ def header_arguments_in(schema: object) -> HeaderArguments:
 
 
 def _annotated(root: object) -> Iterator[tuple[Json, tuple[str, ...] | None]]:
-    """Each schema with a mark, and its path if `properties` alone lead to it."""
+    """Each schema that has the keyword, and its path if `properties` alone lead to it."""
     pending: list[tuple[object, tuple[str, ...] | None]] = [(root, ())]
     while pending:
         schema, path = pending.pop()
@@ -68,6 +71,7 @@ def modern_headers(method: str, params: Json, arguments: HeaderArguments) -> dic
 
 
 def _safe(value: str) -> str:
+    """The value itself if a header can carry it unchanged, and otherwise the protocol's base64 form."""
     looks_wrapped = value.lower().startswith("=?base64?") and value.endswith("?=")
     if value.isascii() and value.isprintable() and value == value.strip() and not looks_wrapped:
         return value

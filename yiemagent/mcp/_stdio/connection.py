@@ -1,4 +1,21 @@
-"""JSON-RPC with one run of a stdio server: many calls in flight, each reply to its own caller."""
+"""JSON-RPC with one run of a stdio server: many calls in flight, each reply to its own caller.
+
+Theory of operation
+-------------------
+A connection is *new* until its first request, then *opening* while the process starts and a version is agreed, and then
+*open*. From there it never goes back: the transport makes a new connection when this one
+
+- *failed to open*;
+- *ended*, because the server exited or the transport was closed, which fails all calls in flight; or
+- was *retired*, because the server no longer answers. Its process is stopped when the last call in flight is over.
+
+The opener thread starts the process and agrees on the version, so that no caller's abort or interrupt undoes a slow
+start that others wait for. A caller that finds no opener starts one, and all but the first of those end at once; so an
+interrupt cannot leave a connection half started. A caller then queues its line, and waits on its own `_PendingCall`.
+The process's stdout thread calls `on_line`, which hands each message to the call that it belongs to.
+
+The connection's condition, each call's condition and the process's locks are never held together.
+"""
 
 import itertools
 import re
@@ -7,23 +24,24 @@ from collections import deque
 from collections.abc import Callable
 from logging import DEBUG
 
-from ..._base.cancel import deadline_after, sooner, time_left, wait_until
+from ..._base.cancel import CancelScope
+from ..._base.jsonable import TooDeepError
 from ..._base.logs import log
-from ...errors import MCPError, describe
-from ...limits import MAX_REPLY_BYTES
+from ..._base.threads import Condition, guarded, start_thread
+from ...errors import MCPError
 from ...run import RunContext, raise_if_aborted
 from .. import _handshake as handshake
 from .. import protocol
 from .._handshake import PROBE, Agreement, Era
 from ..protocol import Json, call_error, cut, object_at
 from .launch import Launch
-from .process import ServerProcess
+from .process import Outgoing, ServerProcess
 
-_PROBE_WAIT = 10.0
-_CHECK_WAIT = 5.0
+_PROBE_WAIT = 10.0  # seconds after which a server that ignores the probe is taken for a legacy one
+_CHECK_WAIT = 5.0  # seconds for a server to show that it still answers
 _MAX_BACKLOG = 1000  # of unread progress, and of answers that the server does not read
 
-# Where servers put the id in a reply too long to parse.
+# Where servers put the id in a reply. This finds the call to fail when its reply cannot be parsed.
 _ID_FIRST = re.compile(rb'\s*\{\s*(?:"jsonrpc"\s*:\s*"2\.0"\s*,\s*)?"id"\s*:\s*(\d{1,18})\s*,(?!\s*"method")')
 _ID_LAST = re.compile(rb'"id"\s*:\s*(\d{1,18})\s*(?:,\s*"jsonrpc"\s*:\s*"2\.0"\s*)?\}\s*$')
 
@@ -33,200 +51,200 @@ class NotSentError(MCPError):
 
 
 class _PendingCall:
+    """A request in flight. The stdout thread fills it in, and its caller waits on it."""
+
     def __init__(self) -> None:
-        self.changed = threading.Condition()
-        self.progress: deque[Json] = deque(maxlen=_MAX_BACKLOG)
         self.outcome: Json | str | None = None  # the reply, or what happened instead
+        self._changed = Condition()
+        self._progress: deque[Json] = deque(maxlen=_MAX_BACKLOG)
 
     def report(self, progress: Json) -> None:
-        with self.changed:
-            self.progress.append(progress)
-            self.changed.notify()
+        with self._changed:
+            self._progress.append(progress)
+            self._changed.notify_all()
 
     def settle(self, outcome: Json | str) -> None:
-        with self.changed:
-            if self.outcome is None:
-                self.outcome = outcome
-            self.changed.notify()
+        with self._changed:
+            self.outcome = self.outcome or outcome
+            self._changed.notify_all()
 
-    def wait(self, run: RunContext, deadline: float | None) -> Json | str | None:
+    def wait(self, run: RunContext, scope: CancelScope) -> None:
         """Progress is reported from here, so that no sink runs on the thread that all callers depend on."""
-        while wait_until(self.changed, lambda: self.progress or self.outcome is not None, run.signal, deadline):
-            outcome = self.outcome
-            for _ in range(len(self.progress)):
-                run.progress(self.progress.popleft())
-            if outcome is not None or run.signal.aborted or time_left(deadline) == 0:
-                break
-        return self.outcome
+        while scope.wait_until(self._changed, lambda: self._progress or self.outcome):
+            settled = self.outcome is not None  # read first: all the progress that came before it is then queued
+            for _ in range(len(self._progress)):
+                run.progress(self._progress.popleft())
+            if settled or scope.signal.aborted or scope.expired:
+                return
 
 
 class Connection:
+    """One run of a server. `on_change` is called, on any thread, when its tools may have changed."""
+
     def __init__(
         self, launch: Launch, timeout: float | None, era: Era | None, was_legacy: bool, on_change: Callable[[], None]
     ) -> None:
-        self.agreement: Agreement | None = None
-        self.died_of_probe = False
+        self.process = ServerProcess(launch, self)
         self._launch = launch
         self._timeout = timeout
+        self._era = era
+        self._was_legacy = was_legacy
         self._on_change = on_change
-        self._process = ServerProcess(launch, self)
-        self._changed = threading.Condition()
+        self._changed = Condition()
         self._ids = itertools.count(1)
         self._calls: dict[int, _PendingCall] = {}
-        self._ended: str | None = None
+        self._opener: threading.Thread | None = None
+        self._agreement: Agreement | None = None
         self._open_error: MCPError | None = None
-        self._abandoned = self._cleared = 0  # calls given up on, and how many of them the server is known to survive
+        self._died_of_probe = False
+        self._ended: str | None = None  # what happened to the server, in words that follow its name
         self._retired = False
-        # On a thread of its own, so that one caller's abort does not undo a slow start that others wait for.
-        self._opener = threading.Thread(
-            target=self._open, args=(era, was_legacy), name="yiemagent-mcp-open", daemon=True
-        )
+        self._abandoned = self._survived = 0  # calls given up on, and how many of those the server has answered after
 
     @property
     def usable(self) -> bool:
-        return not (self._ended or self._open_error or self._retired or self._process.stopping)
+        return not (self._ended or self._open_error or self._retired or self.process.stopping)
 
     @property
-    def gone(self) -> bool:
-        return self._process.gone
-
-    def start(self) -> None:
-        try:
-            self._process.start()
-            self._opener.start()
-        except BaseException as error:
-            self._fail_to_open(call_error(f"could not start the server {self._launch.name}: {describe(error)}"))
-            raise
+    def is_legacy(self) -> bool:
+        """Whether the next run of this server should be spared the probe."""
+        return self._died_of_probe or (self._agreement is not None and not self._agreement.modern)
 
     def stop(self) -> None:
         self.on_end("was closed")
-        self._process.stop()
+        self.process.stop()
 
     def join(self) -> None:
-        self._process.join()
-        if self._opener.is_alive():
+        if self._opener:
             self._opener.join(1)
+        self.process.join()
 
-    def request(self, method: str, params: Json, run: RunContext, deadline: float | None) -> Json:
-        if self.agreement is None:
-            wait_until(self._changed, lambda: self.agreement or self._open_error, run.signal, deadline)
-        if self.agreement is None:
-            if self._open_error is None:
-                raise self._silent_at_start()
-            raise (NotSentError if self.died_of_probe else MCPError)(*self._open_error.args)
-        if self._abandoned > self._cleared:
-            self._check_alive(run, deadline)
-        reply = self._exchange(method, params, run, deadline)
+    def request(self, method: str, params: Json, run: RunContext, scope: CancelScope) -> Json:
+        agreement = self._agreement or self._wait_until_open(scope)
+        if self._abandoned > self._survived:
+            self._check_alive(PROBE if agreement.modern else "ping", run, scope)
+        reply = self._exchange(method, params, run, scope)
         if reply is None:
             raise self._error(f"timed out: no answer to {method} in {self._timeout:g} s")
-        if isinstance(said := object_at(reply, "error").get("message"), str):
-            reply["error"]["message"] = self._launch.hide_secrets(said[:100_000])
-        return self.agreement.reply(method, reply)
+        return agreement.reply(method, handshake.hide_secrets_in(reply, self._launch.hide_secrets))
 
-    def _error(self, what_happened: str) -> MCPError:
-        return call_error(f"the server {self._launch.name} {what_happened}")
+    def _error(self, what_happened: str, kind: type[MCPError] = MCPError) -> MCPError:
+        return kind(*call_error(f"the server {self._launch.name} {what_happened}").args)
 
     def _silent_at_start(self) -> MCPError:
-        return self._error(f"timed out: no answer to the handshake in {self._timeout:g} s{self._process.last_words()}")
+        return self._error(f"timed out: no answer to the handshake in {self._timeout:g} s{self.process.last_words()}")
 
-    def _open(self, era: Era | None, was_legacy: bool) -> None:
-        deadline = deadline_after(self._timeout)
-        asked = []
+    def _wait_until_open(self, scope: CancelScope) -> Agreement:
+        if self._opener is None:
+            start_thread("mcp-open", self._open)
+        scope.wait_until(self._changed, lambda: self._agreement or self._open_error)
+        if self._agreement:
+            return self._agreement
+        if self._open_error is None:
+            raise self._silent_at_start()
+        raise (NotSentError if self._died_of_probe else MCPError)(*self._open_error.args)
+
+    def _open(self) -> None:
+        with self._changed:
+            if self._opener is not None:
+                return
+            self._opener = threading.current_thread()
+        scope, asked = CancelScope(self._timeout), list[str]()
+
+        def is_probing() -> bool:
+            return self._era is None and asked == [PROBE]
 
         def ask(method: str, params: Json) -> Json:
             asked.append(method)
-            may_ignore = era is None and asked == [PROBE]
-            limit = sooner(deadline, self._share(_PROBE_WAIT, 2)) if may_ignore else deadline
+            limit = self._part_of(scope, _PROBE_WAIT, 2) if is_probing() else scope
             reply = self._exchange(method, params, RunContext(), limit)
-            if reply is None and not may_ignore:
+            if reply is None and not is_probing():
                 raise self._silent_at_start()
             return reply or {}
 
         try:
-            agreement = handshake.negotiate(ask, era, was_legacy=was_legacy)
+            self.process.start()
+            agreement = handshake.negotiate(ask, self._era, was_legacy=self._was_legacy)
+            if not agreement.modern:
+                self._send(protocol.notification("notifications/initialized"))
+            elif agreement.announces_changes:
+                self._send(agreement.request(next(self._ids), handshake.LISTEN, handshake.LISTEN_PARAMS))
+            self._agreement = agreement
         except Exception as error:
-            self.died_of_probe = era is None and asked == [PROBE] and self._ended is not None
-            self._fail_to_open(call_error(str(error)))
-            return
-        if not agreement.modern:
-            self._send(protocol.notification("notifications/initialized"))
-        elif agreement.announces_changes:
-            id = next(self._ids)
-            params = agreement.params(handshake.LISTEN, handshake.listen_params(), id)
-            self._send(protocol.request(id, handshake.LISTEN, params))
+            self._died_of_probe = is_probing() and self._ended is not None
+            self._open_error = call_error(str(error))
+            self.process.stop(gently=False)
         with self._changed:
-            self.agreement = agreement
             self._changed.notify_all()
 
-    def _fail_to_open(self, error: MCPError) -> None:
-        with self._changed:
-            self._open_error = error
-            self._changed.notify_all()
-        self._process.stop(gently=False)
+    def _part_of(self, scope: CancelScope, seconds: float, parts: int) -> CancelScope:
+        """That many seconds of `scope`, or one of so many `parts` of a short timeout, to leave time for the rest."""
+        return scope.within(seconds if self._timeout is None else min(seconds, self._timeout / parts))
 
-    def _share(self, seconds: float, parts: int) -> float:
-        """That many seconds, or less if they would use up a short timeout."""
-        return seconds if self._timeout is None else min(seconds, self._timeout / parts)
-
-    def _check_alive(self, run: RunContext, deadline: float | None) -> None:
-        """A server that does one thing at a time is still stuck in the call that we gave up on. Replace it if so."""
-        assert self.agreement
+    def _check_alive(self, method: str, run: RunContext, scope: CancelScope) -> None:
+        """A server that does one thing at a time is still stuck in the call that we gave up on. Retire it if so."""
         abandoned = self._abandoned
-        method = PROBE if self.agreement.modern else "ping"
+
+        def check() -> None:
+            if self._exchange(method, {}, run, self._part_of(scope, _CHECK_WAIT, 3)) is None:
+                log.warning("The MCP server %s no longer answers, and is being replaced", self._launch.name)
+                self._on_change()
+                self._retired = True
+                raise self._error("no longer answers")
+
         try:
-            reply = self._exchange(method, {}, run, sooner(deadline, self._share(_CHECK_WAIT, 3)), counts=False)
+            guarded(check, self._stop_if_unused)
         except MCPError as error:
             raise NotSentError(*error.args) from None
-        if reply is None:
-            log.warning("The MCP server %s no longer answers, and is being replaced", self._launch.name)
-            self._retired = True
-            self._on_change()
-            self._stop_if_unused()
-            raise NotSentError(*self._error("no longer answers").args)
-        self._cleared = max(self._cleared, abandoned)
+        self._survived = max(self._survived, abandoned)
 
     def _stop_if_unused(self) -> None:
         if self._retired and not self._calls:
-            self._process.stop(gently=False)
+            self.process.stop(gently=False)
 
-    def _exchange(
-        self, method: str, params: Json, run: RunContext, deadline: float | None, *, counts: bool = True
-    ) -> Json | None:
-        """The reply, or None at the deadline."""
-        raise_if_aborted(run.signal)
-        if time_left(deadline) == 0:  # the server would start on what nobody waits for
+    def _exchange(self, method: str, params: Json, run: RunContext, scope: CancelScope) -> Json | None:
+        """Send a request and wait. Returns the reply, or None at the deadline."""
+        raise_if_aborted(scope.signal)
+        if scope.expired:  # the server would start on what nobody waits for
             return None
-        id, call, agreement = next(self._ids), _PendingCall(), self.agreement
-        line = protocol.encode(
-            protocol.request(id, method, agreement.params(method, params, id) if agreement else params)
-        )
-        with self._changed:
-            if self._ended or self._retired:
-                raise NotSentError(*self._error(self._ended or "no longer answers").args)
-            self._calls[id] = call
-        outgoing = self._process.send(line)
-        try:
-            outcome = call.wait(run, deadline)
-        finally:
+        id, call, agreement = next(self._ids), _PendingCall(), self._agreement
+        outgoing = Outgoing(protocol.encode((agreement.request if agreement else protocol.request)(id, method, params)))
+
+        def send_and_wait() -> None:
             with self._changed:
-                del self._calls[id]
-            unseen = not isinstance(call.outcome, dict) and self._process.withdraw(outgoing)
-            if not isinstance(call.outcome, dict) and agreement and counts:
-                self._abandoned += 1
-                if call.outcome is None and not unseen:
-                    self._send(handshake.cancellation(id, run.signal.aborted))
+                if self._ended or self._retired:
+                    raise self._error(self._ended or "no longer answers", NotSentError)
+                self._calls[id] = call
+            self.process.send(outgoing)
+            call.wait(run, scope)
+
+        def forget() -> None:
+            with self._changed:
+                self._calls.pop(id, None)
+            if not isinstance(call.outcome, dict):
+                unseen = self.process.withdraw(outgoing)
+                if agreement:  # the handshake is never cancelled
+                    self._abandoned += 1
+                    if call.outcome is None and not unseen:
+                        self._send(handshake.cancellation(id, scope.signal.aborted))
             self._stop_if_unused()
-        if outcome is None:
-            raise_if_aborted(run.signal)
-        if isinstance(outcome, str):
-            raise (NotSentError if unseen else MCPError)(*self._error(outcome).args)
-        return outcome
+
+        guarded(send_and_wait, forget)
+        if call.outcome is None:
+            raise_if_aborted(scope.signal)
+        if isinstance(call.outcome, str):
+            raise self._error(call.outcome, MCPError if outgoing.begun else NotSentError)
+        return call.outcome
 
     def _send(self, message: Json) -> None:
-        self._process.send(protocol.encode(message))
+        self.process.send(Outgoing(protocol.encode(message)))
 
     def on_line(self, line: bytes) -> None:
-        messages = handshake.messages_in(line) or _after_noise(line)
+        try:
+            messages = handshake.messages_in(line) or _after_noise(line)
+        except TooDeepError:
+            self.on_unreadable_line(line, line, "nested too deeply to read")
+            return
         if not messages and line.strip() and log.isEnabledFor(DEBUG):
             text = self._launch.hide_secrets(line.decode(errors="replace"))
             log.debug("MCP server %s, not JSON-RPC on stdout: %s", self._launch.name, cut(text))
@@ -236,7 +254,8 @@ class Connection:
                 if call := self._call(message.get("id")):
                     call.settle(message)
             elif message.get("id") is not None:
-                if message.get("jsonrpc") and self._process.backlog < _MAX_BACKLOG:
+                # A request of the server's own. Without `jsonrpc` it is more likely a line of its log.
+                if message.get("jsonrpc") and self.process.backlog < _MAX_BACKLOG:
                     self._send(handshake.answer_to(message))
             elif method == protocol.PROGRESS:
                 if call := self._call(params.get("progressToken")):
@@ -247,23 +266,22 @@ class Connection:
     def _call(self, id: object) -> _PendingCall | None:
         return self._calls.get(id) if type(id) is int else None
 
-    def on_long_line(self, head: bytes, tail: bytes | None) -> None:
+    def on_unreadable_line(self, head: bytes, tail: bytes | None, why: str) -> None:
         if found := _ID_FIRST.match(head) or _ID_LAST.search(tail or b""):
             if call := self._call(int(found[1])):
-                call.settle(f"sent a reply too large for the limit of {MAX_REPLY_BYTES // 2**20} MiB; ask for less")
+                call.settle(f"sent a reply {why}; ask for less")
         elif tail is not None:
-            log.warning("The MCP server %s wrote a line too long to read, which was skipped", self._launch.name)
+            log.warning("The MCP server %s wrote a line %s, which was skipped", self._launch.name, why)
 
     def on_end(self, what_happened: str) -> None:
-        with self._changed:
-            if self._ended:
-                return
-            self._ended = what_happened
-            calls = list(self._calls.values())
-        if self.agreement and not self._retired:
+        """The first reason stands. A second call finishes one that was interrupted."""
+        if self._agreement and not self._retired and not self._ended:
             self._on_change()  # the next run of the server may have other tools
+        with self._changed:
+            self._ended = self._ended or what_happened
+            calls = list(self._calls.values())
         for call in calls:
-            call.settle(what_happened)
+            call.settle(self._ended)
 
 
 def _after_noise(line: bytes) -> list[Json]:

@@ -23,6 +23,8 @@ _URL_PASSWORD = re.compile(r"://[^/:@\s]*:([^/\s]+)@")
 
 @frozen(repr=False)
 class Launch:
+    """A server's command, with its environment and folder."""
+
     command: tuple[str, ...]
     env: Mapping[str, str]
     cwd: str | None
@@ -33,7 +35,7 @@ class Launch:
         return self.hide_secrets(self.command[0])
 
     def hide_secrets(self, text: str) -> str:
-        """A failing server tends to print its settings."""
+        """`text` without what looks like a secret in the command or `env`: a failing server may print its settings."""
         flags = zip(self.command, self.command[1:], strict=False)
         named = [*self.env.items(), *(pair for pair in flags if pair[0].startswith("-") and "=" not in pair[0])]
         named += [word.partition("=")[::2] for word in " ".join(self.command).split()]
@@ -55,6 +57,7 @@ class Launch:
         )
 
     def explain(self, error: Exception) -> str:
+        """Why `spawn` failed, in words that follow the server's name."""
         if self.cwd is not None and not os.path.isdir(self.cwd):
             return f"could not be started: its cwd {self.cwd!r} is not a directory"
         if not isinstance(error, FileNotFoundError):

@@ -1,4 +1,16 @@
-"""A server's process: lines in and out, and an end that takes its descendants along."""
+"""A server's process: lines in and out, and an end that takes its descendants along.
+
+Theory of operation
+-------------------
+A process is *running* from `start`, *stopping* once anyone calls `stop`, and *gone* when its keeper has ended it.
+
+The keeper thread spawns the child and starts four workers: one for each pipe, so that no caller blocks on the server,
+and one that waits for its exit. The end of any worker but stderr's calls `stop`. The writer then closes the server's
+input, and the keeper tells the listener, and sends the process group SIGTERM and at last SIGKILL. Callers only queue
+lines and ask for the stop, so an interrupt never falls in the middle of any of that.
+
+`_changed` guards the state and `_to_write` the outbox. They are never held together, nor while the listener is called.
+"""
 
 import atexit
 import os
@@ -15,24 +27,26 @@ from typing import IO, Protocol
 
 from attrs import define, field
 
-from ..._base.fork import PerProcess, Process, halt_if_forked, this_process
+from ..._base.fork import PerProcess, Process, this_process
 from ..._base.logs import log
+from ..._base.threads import Condition, start_thread
 from ...limits import MAX_REPLY_BYTES
 from .launch import Launch
 
-GRACE = 2.0  # after the end of input, and again after SIGTERM
+GRACE = 2.0  # seconds for a server to exit after the end of its input, and again after SIGTERM
 _CHUNK = 2**16
 _EDGE = 256  # what is kept of each end of a line that is too long
+_TOO_LARGE = f"too large for the limit of {MAX_REPLY_BYTES // 2**20} MiB"
 _STDERR_KEPT = 8192
 _STDERR_SHOWN = 1500
 
 
 class Listener(Protocol):
-    """Called on the process's own threads."""
+    """Hears what the server writes, and how it ended. It is called on the process's own threads."""
 
     def on_line(self, line: bytes) -> None: ...
 
-    def on_long_line(self, head: bytes, tail: bytes | None) -> None:
+    def on_unreadable_line(self, head: bytes, tail: bytes | None, why: str) -> None:
         """Called when a line passes the limit, and again, with its `tail`, when it ends."""
 
     def on_end(self, what_happened: str) -> None: ...
@@ -40,12 +54,18 @@ class Listener(Protocol):
 
 @define(eq=False)
 class Outgoing:
+    """A line for the server, without its newline."""
+
     line: bytes = field(repr=False)
     begun: bool = False  # whether the server may have read any of it
 
 
 class _Pipe:
-    """The wait for a pipe is apart from its use, so that a forked child cannot take its parent's replies."""
+    """One of the server's pipes.
+
+    It waits until the pipe is ready, checks for a fork, and only then reads or writes. Under gevent our threads live on
+    in a forked child, where a blocking read would take the parent's replies.
+    """
 
     def __init__(self, descriptor: int, owner: Process) -> None:
         self._descriptor = descriptor
@@ -70,38 +90,32 @@ class _Pipe:
             poll = select.poll()
             poll.register(self._descriptor, select.POLLOUT if writing else select.POLLIN)
             poll.poll()
-        halt_if_forked(self._owner)
+        self._owner.park_if_forked()
 
 
 class ServerProcess:
-    """Each pipe has a thread, so no caller ever blocks on the server. `_keep` starts the process and ends it."""
+    """One run of a server's command, and the threads that serve it."""
 
     def __init__(self, launch: Launch, listener: Listener) -> None:
         self._launch = launch
         self._listener = listener
         self._owner = this_process()
-        self._changed = threading.Condition()
-        self._to_write = threading.Condition()
+        self._changed = Condition()
+        self._to_write = Condition()
         self._outbox: deque[Outgoing] = deque()
         self._stderr = b""
         self._grace: float | None = None  # set once the process is to end
-        self._busy: set[str] = set()
-        self._keeper = threading.Thread(target=self._keep, name="yiemagent-mcp-keeper", daemon=True)
+        self._busy: set[str] = set()  # the names of the workers that have not ended
+        self._threads: list[threading.Thread] = []
 
     def start(self) -> None:
-        _running.get().add(self)
-        try:
-            self._keeper.start()
-        except BaseException:
-            _running.get().discard(self)
-            raise
+        """Call this once, and not on the main thread, where it could be interrupted."""
+        self._threads.append(start_thread("mcp-keeper", self._keep))
 
-    def send(self, line: bytes) -> Outgoing:
-        outgoing = Outgoing(line + b"\n")
+    def send(self, outgoing: Outgoing) -> None:
         with self._to_write:
             self._outbox.append(outgoing)
-            self._to_write.notify()
-        return outgoing
+            self._to_write.notify_all()
 
     def withdraw(self, outgoing: Outgoing) -> bool:
         """True if the server has seen none of it, and now never will."""
@@ -129,35 +143,38 @@ class ServerProcess:
                 self._grace = GRACE if gently else 0
             self._changed.notify_all()
         with self._to_write:
-            self._to_write.notify()
+            self._to_write.notify_all()
 
     def join(self) -> None:
-        with suppress(RuntimeError):  # not started yet; it will then see that it is to stop
-            self._keeper.join(3 * GRACE + 1)
+        """Wait for the end that `stop` asked for. A keeper that has yet to start will spawn nothing."""
+        # Joining the threads would not do by itself: after an interrupt in one `join`, the next returns at once.
+        if self._wait(lambda: self.gone, 3 * GRACE + 1) and not self._busy:
+            for thread in self._threads:
+                thread.join(1)
 
     def last_words(self) -> str:
+        """The end of its stderr, as a sentence to add to an error."""
         text = self._launch.hide_secrets(self._stderr.decode(errors="replace")).strip()
         return f". Its stderr ends: {text[-_STDERR_SHOWN:]}" if text else ""
 
     def _keep(self) -> None:
-        halt_if_forked(self._owner)
+        _running.get().add(self)  # before the look at `stopping`, so that `gone` cannot be true of a live child
         try:
             if not self.stopping:
                 self._supervise(self._launch.spawn())
         except Exception as error:
             self._listener.on_end(self._launch.explain(error))
         finally:
-            self.stop()
             _running.get().discard(self)
+            self.stop()  # this also wakes those who wait in `join`
 
     def _supervise(self, child: "subprocess.Popen[bytes]") -> None:
         assert child.stdin and child.stdout and child.stderr
-        threads = []
         try:
-            threads.append(self._work("exit", lambda _: child.wait(), None))
-            threads.append(self._work("stdin", self._write, child.stdin))
-            threads.append(self._work("stdout", self._read, child.stdout))
-            threads.append(self._work("stderr", self._drain, child.stderr))
+            self._work("exit", lambda _: child.wait(), None)
+            self._work("stdin", self._write, child.stdin)
+            self._work("stdout", self._read, child.stdout)
+            self._work("stderr", self._drain, child.stderr)
             self._wait(lambda: self.stopping, None)
             # Its last reply and its last words may still be in the pipes, which a descendant may also hold open.
             self._wait(lambda: not self._busy, min(self._grace or 0, 0.5))
@@ -168,12 +185,10 @@ class ServerProcess:
         finally:
             self.stop()
             self._signal_all(child, kill=True)
-        if self._wait(lambda: not self._busy, 1):
-            for thread in threads:
-                thread.join(1)
+        self._wait(lambda: not self._busy, 1)
 
     def _signal_all(self, child: "subprocess.Popen[bytes]", *, kill: bool) -> None:
-        if self._owner == this_process():
+        if self._owner.is_current:
             with suppress(OSError):  # all gone already
                 if sys.platform == "win32":
                     child.kill()
@@ -183,10 +198,12 @@ class ServerProcess:
     def _wait(self, ready: Callable[[], bool], timeout: float | None) -> bool:
         with self._changed:
             done = self._changed.wait_for(ready, timeout)
-        halt_if_forked(self._owner)
+        self._owner.park_if_forked()
         return done
 
-    def _work(self, name: str, job: Callable[..., object], pipe: IO[bytes] | None) -> threading.Thread:
+    def _work(self, name: str, job: Callable[..., object], pipe: IO[bytes] | None) -> None:
+        """Start a worker, which closes its pipe when its job ends."""
+
         def work() -> None:
             try:
                 with suppress(OSError):
@@ -202,9 +219,7 @@ class ServerProcess:
                     self._changed.notify_all()
 
         self._busy.add(name)
-        thread = threading.Thread(target=work, name=f"yiemagent-mcp-{name}", daemon=True)
-        thread.start()
-        return thread
+        self._threads.append(start_thread(f"mcp-{name}", work))
 
     def _write(self, pipe: _Pipe) -> None:
         while True:
@@ -214,12 +229,12 @@ class ServerProcess:
                     return
                 outgoing = self._outbox.popleft()
                 outgoing.begun = True
-            rest = memoryview(outgoing.line)
+            rest = memoryview(outgoing.line + b"\n")
             try:
                 while rest:
                     rest = rest[pipe.write(rest) :]
             except OSError:
-                outgoing.begun = len(rest) < len(outgoing.line)
+                outgoing.begun = len(rest) <= len(outgoing.line)  # false if not one byte was written
                 raise
 
     def _read(self, pipe: _Pipe) -> None:
@@ -232,18 +247,19 @@ class ServerProcess:
                 if head is None and len(line) <= MAX_REPLY_BYTES:
                     self._listener.on_line(bytes(line))
                 else:
-                    self._listener.on_long_line(head or bytes(line[:_EDGE]), bytes(line[-_EDGE:]))
+                    self._listener.on_unreadable_line(head or bytes(line[:_EDGE]), bytes(line[-_EDGE:]), _TOO_LARGE)
                 line, head = bytearray(), None
             line += rest
             if head is None and len(line) > MAX_REPLY_BYTES:
                 head = bytes(line[:_EDGE])
-                self._listener.on_long_line(head, None)
+                self._listener.on_unreadable_line(head, None, _TOO_LARGE)
             if head is not None:
                 line = line[-_EDGE:]
         if line and head is None:
             self._listener.on_line(bytes(line))
 
     def _drain(self, pipe: _Pipe) -> None:
+        """Keep the end of stderr. If nobody read it, a full pipe would block the server."""
         unfinished = b""  # held back, so that no secret is logged in two halves
         while chunk := pipe.read():
             self._stderr = (self._stderr + chunk)[-_STDERR_KEPT:]
