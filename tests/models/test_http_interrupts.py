@@ -8,7 +8,11 @@ from tests.support.interrupts import from_another_thread, interruptions
 from yiemagent import OpenAIChat
 
 # An interrupt can land between opening a socket and storing it. Python then closes the socket, and warns.
-pytestmark = pytest.mark.filterwarnings("ignore::ResourceWarning")
+# It can also land in a reply's `__init__`, and from 3.13 Python reports that it could not close the half-built file.
+pytestmark = [
+    pytest.mark.filterwarnings("ignore::ResourceWarning"),
+    pytest.mark.filterwarnings("ignore:Exception ignored.*(HTTPResponse|_Reader) object"),
+]
 
 
 @pytest.mark.parametrize("fresh", [False, True], ids=["pooled connection", "new connection"])
