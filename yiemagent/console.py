@@ -4,20 +4,10 @@ import sys
 import time
 from typing import TextIO
 
+from . import events
 from ._base.jsonable import to_json, to_jsonable_or_repr
 from ._base.sinks import ignores_text
 from .errors import describe
-from .events import (
-    ErrorEvent,
-    Event,
-    RetryEvent,
-    RunEndEvent,
-    RunStartEvent,
-    ToolExecEndEvent,
-    ToolExecStartEvent,
-    ToolExecUpdateEvent,
-    TurnEndEvent,
-)
 from .models import LLMUsage
 
 __all__ = ["ConsoleSink"]
@@ -32,11 +22,11 @@ class ConsoleSink:
         self._started: dict[str, float] = {}
 
     @ignores_text
-    def __call__(self, event: Event) -> None:
-        if isinstance(event, RunStartEvent):
+    def __call__(self, event: events.Event) -> None:
+        if isinstance(event, events.RunStartEvent):
             self._started[event.run_id] = time.monotonic()
         elapsed = time.monotonic() - self._started.get(event.run_id, time.monotonic())
-        if isinstance(event, RunEndEvent):
+        if isinstance(event, events.RunEndEvent):
             self._started.pop(event.run_id, None)
         if (text := _describe(event)) is None:
             return
@@ -50,21 +40,21 @@ class ConsoleSink:
         file.flush()
 
 
-def _describe(event: Event) -> str | None:
+def _describe(event: events.Event) -> str | None:
     match event:
-        case TurnEndEvent():
+        case events.TurnEndEvent():
             return f"turn {event.turn} {event.model}".rstrip() + f": {_spent(event.usage, event.cost)}"
-        case ToolExecStartEvent():
+        case events.ToolExecStartEvent():
             return f"  -> {event.tool_name} {to_json(event.arguments)}"
-        case ToolExecUpdateEvent():
+        case events.ToolExecUpdateEvent():
             return f"  .. {event.tool_name} {to_json(to_jsonable_or_repr(event.partial_result))}"
-        case ToolExecEndEvent():
+        case events.ToolExecEndEvent():
             return f"  <- {event.tool_name} {'failed: ' if event.is_error else ''}{event.result.text}"
-        case RetryEvent():
+        case events.RetryEvent():
             return f"retry in {event.delay:.1f}s: {event.error}"
-        case ErrorEvent():
+        case events.ErrorEvent():
             return f"error: {describe(event.error)}"
-        case RunEndEvent(response=response) if response is not None:
+        case events.RunEndEvent(response=response) if response is not None:
             return f"{response.stop_reason} ({_spent(response.usage, response.cost)}): {response.text}"
     return None
 

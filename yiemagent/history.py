@@ -8,51 +8,33 @@ from typing import Any
 import cattrs
 from attrs import evolve
 
+from . import messages
 from ._base.jsonable import from_json
 from .errors import LimitError
 from .limits import MAX_MESSAGE_CHARS
-from .messages import (
-    AgentToolCall,
-    AssistantMessage,
-    AssistantMessageToolCall,
-    Content,
-    ImageContent,
-    Message,
-    ReasoningContent,
-    TextContent,
-    ToolResultMessage,
-    UserMessage,
-    calls_of,
-    sealed,
-    sealed_copy,
-)
+from .messages import AgentToolCall, Content, Message, calls_of, sealed, sealed_copy
 
 MessageLike = Message | Mapping[str, Any]
 
 _DATA_URL = re.compile(r"data:(image/[\w.+-]+)(?:;[\w-]+=[^;,]*)*;base64,([A-Za-z0-9+/=\s_-]+)", re.IGNORECASE)
-_BLOCKS = {"text": TextContent, "reasoning": ReasoningContent, "image": ImageContent}
-_ROLES = {"user": UserMessage, "assistant": AssistantMessage, "tool": ToolResultMessage}
+_BLOCKS = {"text": messages.TextContent, "reasoning": messages.ReasoningContent, "image": messages.ImageContent}
+_ROLES = {"user": messages.UserMessage, "assistant": messages.AssistantMessage, "tool": messages.ToolResultMessage}
 
 
-def _make_converter() -> cattrs.Converter:
-    """For the library's own values. What it writes is a stored format: change it only with a migration."""
-    made = cattrs.Converter(
-        detailed_validation=False, forbid_extra_keys=True, unstruct_collection_overrides={tuple: list}
-    )
-    made.register_unstructure_hook(datetime, datetime.isoformat)
-    made.register_structure_hook(datetime, lambda text, _: datetime.fromisoformat(text))
-    made.register_structure_hook(Content, lambda data, _: _BLOCKS[data["type"]](**data))
-    made.register_structure_hook(Message, lambda data, _: sealed(made.structure(data, _class_of(data))))
-    # Free-form fields hold plain JSON already. Walking them would gain nothing, and deep ones would overflow the stack.
-    made.register_unstructure_hook_func(lambda kind: kind in (Any, dict[str, Any]), lambda value: value)
-    return made
-
-
-converter = _make_converter()
+# For the library's own values. What it writes is a stored format: change it only with a migration.
+converter = cattrs.Converter(
+    detailed_validation=False, forbid_extra_keys=True, unstruct_collection_overrides={tuple: list}
+)
+converter.register_unstructure_hook(datetime, datetime.isoformat)
+converter.register_structure_hook(datetime, lambda text, _: datetime.fromisoformat(text))
+converter.register_structure_hook(Content, lambda data, _: _BLOCKS[data["type"]](**data))
+converter.register_structure_hook(Message, lambda data, _: sealed(converter.structure(data, _class_of(data))))
+# Free-form fields hold plain JSON already. Walking them would gain nothing, and deep ones would overflow the stack.
+converter.register_unstructure_hook_func(lambda kind: kind in (Any, dict[str, Any]), lambda value: value)
 
 
 def _class_of(data: Mapping[str, Any]) -> Any:
-    return AssistantMessageToolCall if "tool_calls" in data else _ROLES[data["role"]]
+    return messages.AssistantMessageToolCall if "tool_calls" in data else _ROLES[data["role"]]
 
 
 def dump_messages(messages: Iterable[Message]) -> list[dict[str, Any]]:
@@ -62,26 +44,23 @@ def dump_messages(messages: Iterable[Message]) -> list[dict[str, Any]]:
 
 def load_messages(data: Iterable[Mapping[str, Any]]) -> tuple[Message, ...]:
     """The reverse of `dump_messages`."""
-    messages = []
+    loaded = []
     for index, each in enumerate(data):
         try:
-            messages.append(converter.structure(each, _class_of(each)))
+            loaded.append(converter.structure(each, _class_of(each)))
         except Exception as error:
             raise ValueError(f"item {index} is not a message from dump_messages: {error!r}") from error
-    return tuple(messages)
+    return tuple(loaded)
 
 
-def to_user_message(message: str | MessageLike) -> UserMessage:
+def to_user_message(message: str | MessageLike) -> messages.UserMessage:
     """A sealed copy of what a caller sent."""
-    if isinstance(message, str):
-        result: Message = sealed(UserMessage(message))
-    elif isinstance(message, UserMessage | Mapping):
-        result = to_message(message)
-    else:
+    if not isinstance(message, str | messages.UserMessage | Mapping):
         raise TypeError(f"a message is a string, an OpenAI user dict or a UserMessage, not {type(message).__name__}")
-    if not isinstance(result, UserMessage):
+    result = sealed(messages.UserMessage(message)) if isinstance(message, str) else to_message(message)
+    if not isinstance(result, messages.UserMessage):
         raise ValueError(f"only a user's message can be sent, not one whose role is {result.role!r}")
-    parts = [each.data or each.url or "" if isinstance(each, ImageContent) else each.text for each in result.content]
+    parts = [each.data or each.url or "" if each.type == "image" else each.text for each in result.content]
     if (size := sum(map(len, parts))) > MAX_MESSAGE_CHARS:
         raise LimitError(f"The message has {size:,} characters, and the limit is {MAX_MESSAGE_CHARS:,}. Send less.")
     if all(not part or part.isspace() for part in parts):
@@ -102,14 +81,14 @@ def to_message(message: MessageLike) -> Message:
         return sealed_copy(load_messages([message])[0])
     content, metadata = read_content(message.get("content")), message.get("metadata") or {}
     if role == "user":
-        return sealed(UserMessage(content, metadata=metadata))
+        return sealed(messages.UserMessage(content, metadata=metadata))
     if role == "tool":
         if not isinstance(call_id := message.get("tool_call_id"), str):
             raise ValueError("a tool message needs a tool_call_id")
-        return sealed(ToolResultMessage(call_id, message.get("name") or "", content, metadata=metadata))
+        return sealed(messages.ToolResultMessage(call_id, message.get("name") or "", content, metadata=metadata))
     if calls := message.get("tool_calls"):
-        return sealed(AssistantMessageToolCall(content, tool_calls=map(_read_call, calls), metadata=metadata))
-    return sealed(AssistantMessage(content, metadata=metadata))
+        return sealed(messages.AssistantMessageToolCall(content, tool_calls=map(_read_call, calls), metadata=metadata))
+    return sealed(messages.AssistantMessage(content, metadata=metadata))
 
 
 def read_content(content: Any) -> tuple[Content, ...]:
@@ -122,15 +101,15 @@ def read_content(content: Any) -> tuple[Content, ...]:
 
 def _read_part(part: Any) -> Content:
     match part:
-        case TextContent() | ImageContent():
+        case messages.TextContent() | messages.ImageContent():
             return part
         case str(text) | {"type": "text", "text": str(text)}:
-            return TextContent(text)
+            return messages.TextContent(text)
         case {"type": "image_url", "image_url": {"url": str(url)} | str(url)}:
             if found := _DATA_URL.fullmatch(url):
-                return ImageContent("".join(found[2].split()), found[1])
+                return messages.ImageContent("".join(found[2].split()), found[1])
             if url.lower().startswith(("http://", "https://")):
-                return ImageContent(url=url)
+                return messages.ImageContent(url=url)
             raise ValueError(f"an image's url is http(s)://... or data:image/...;base64,..., not {url[:60]!r}")
     raise ValueError(f"a content part is text or an image_url, not {part!r:.120}")
 
@@ -150,7 +129,7 @@ def _read_call(call: Any) -> AgentToolCall:
 
 
 def paired(
-    messages: Iterable[Message], fill: Callable[[AgentToolCall], ToolResultMessage], *, drop_strays: bool
+    history: Iterable[Message], fill: Callable[[AgentToolCall], messages.ToolResultMessage], *, drop_strays: bool
 ) -> tuple[Message, ...]:
     """The messages with exactly one result after each call, in call order. `fill` makes those that are missing."""
     out: list[Message] = []
@@ -161,8 +140,8 @@ def paired(
         out.extend([results.get(call.id) or fill(call) for call in calls.values()])
         results.clear()
 
-    for index, message in enumerate(messages):
-        if not isinstance(message, ToolResultMessage):
+    for index, message in enumerate(history):
+        if not isinstance(message, messages.ToolResultMessage):
             if calls:
                 close_batch()
             out.append(message)

@@ -2,6 +2,7 @@
 
 import base64
 import os
+import re
 from collections.abc import Iterable
 from datetime import UTC, datetime
 from pathlib import Path
@@ -13,7 +14,7 @@ from attrs.validators import instance_of
 from ._base.sealed import seal, sealable
 from .models import NO_USAGE, LLMUsage
 
-_IMAGE_SIGNATURES = {b"\x89PNG": "image/png", b"\xff\xd8\xff": "image/jpeg", b"GIF8": "image/gif"}
+_IMAGE_SIGNATURES = {"png": rb"\x89PNG", "jpeg": rb"\xff\xd8\xff", "gif": rb"GIF8", "webp": rb"RIFF....WEBP"}
 
 
 def _fixed(instance: object, attribute: "Attribute[Any]", value: object) -> None:
@@ -56,27 +57,24 @@ class ImageContent:
     def from_file(cls, path: str | os.PathLike[str]) -> Self:
         """Read a PNG, JPEG, GIF or WebP file. Its first bytes give the type, as names are often wrong."""
         raw = Path(path).read_bytes()
-        kind = next((kind for start, kind in _IMAGE_SIGNATURES.items() if raw.startswith(start)), None)
-        if raw[:4] == b"RIFF" and raw[8:12] == b"WEBP":
-            kind = "image/webp"
-        if kind is None:
-            raise ValueError(f"{os.fspath(path)} is not a PNG, JPEG, GIF or WebP image; convert it to one of those")
-        return cls(base64.b64encode(raw).decode(), kind)
+        for kind, signature in _IMAGE_SIGNATURES.items():
+            if re.match(signature, raw, re.DOTALL):
+                return cls(base64.b64encode(raw).decode(), f"image/{kind}")
+        raise ValueError(f"{os.fspath(path)} is not a PNG, JPEG, GIF or WebP image; convert it to one of those")
 
 
 Content: TypeAlias = TextContent | ReasoningContent | ImageContent
 
 
 def to_content(content: str | Content | Iterable[str | Content]) -> tuple[Content, ...]:
-    if isinstance(content, str):
-        return (TextContent(content),)
-    parts = content if isinstance(content, Iterable) and not isinstance(content, dict | bytes) else (content,)
-    blocks = []
-    for part in parts:
-        if not isinstance(part, str | Content):
-            raise TypeError(f"content is text, TextContent or ImageContent, not {type(part).__name__}")
-        blocks.append(TextContent(part) if isinstance(part, str) else part)
-    return tuple(blocks)
+    parts = content if isinstance(content, Iterable) and not isinstance(content, str | dict | bytes) else (content,)
+    return tuple(map(_to_block, parts))
+
+
+def _to_block(part: object) -> Content:
+    if not isinstance(part, str | Content):
+        raise TypeError(f"content is text, TextContent or ImageContent, not {type(part).__name__}")
+    return TextContent(part) if isinstance(part, str) else part
 
 
 def text_of(content: Iterable[Content]) -> str:
@@ -114,11 +112,14 @@ def _calls(calls: Iterable[AgentToolCall]) -> tuple[AgentToolCall, ...]:
     return calls
 
 
-def _names(names: Iterable[str]) -> tuple[str, ...]:
+def to_strings(names: Iterable[str]) -> tuple[str, ...]:
+    """`tuple` as an attrs converter, in a form that type checkers can follow."""
     return tuple(names)
 
 
-class _HasText:
+class HasText:
+    """Gives `text` to a message or a tool's result."""
+
     __slots__ = ()
     content: tuple[Content, ...]
 
@@ -130,7 +131,7 @@ class _HasText:
 
 @sealable("metadata")
 @frozen
-class UserMessage(_HasText):
+class UserMessage(HasText):
     content: tuple[Content, ...] = field(converter=to_content)
     timestamp: datetime = field(factory=_now, converter=_utc)
     metadata: dict[str, Any] = field(factory=dict, kw_only=True)
@@ -139,7 +140,7 @@ class UserMessage(_HasText):
 
 @sealable("metadata", "opaque")
 @frozen
-class AssistantMessage(_HasText):
+class AssistantMessage(HasText):
     content: tuple[Content, ...] = field(default=(), converter=to_content)
     api: str = ""
     provider: str = ""
@@ -166,13 +167,13 @@ class AssistantMessageToolCall(AssistantMessage):
 
 @sealable("details", "metadata")
 @frozen
-class ToolResultMessage(_HasText):
+class ToolResultMessage(HasText):
     tool_call_id: str = field(validator=instance_of(str))
     tool_name: str = field(validator=instance_of(str))
     content: tuple[Content, ...] = field(default=(), converter=to_content)
     details: Any = None
     usage: LLMUsage | None = None
-    added_tool_names: tuple[str, ...] = field(default=(), converter=_names)
+    added_tool_names: tuple[str, ...] = field(default=(), converter=to_strings)
     is_error: bool = False
     timestamp: datetime = field(factory=_now, converter=_utc)
     metadata: dict[str, Any] = field(factory=dict, kw_only=True)
@@ -203,5 +204,4 @@ def sealed(message: M) -> M:
 def sealed_copy(message: M) -> M:
     """A sealed copy of a message that the application made, which keeps its own."""
     changes: Any = {"tool_calls": map(evolve, calls)} if (calls := calls_of(message)) else {}
-    copy: Any = message
-    return sealed(evolve(copy, **changes))  # type: ignore[no-any-return]
+    return sealed(evolve(message, **changes))

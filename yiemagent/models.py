@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
-from attrs import field, frozen
+from attrs import field, fields_dict, frozen
 from attrs.validators import ge, gt, instance_of, optional
 
 from ._base.sealed import seal, sealable
@@ -21,12 +21,7 @@ class LLMUsage:
     cache_write_tokens: int = 0
 
     def __add__(self, other: "LLMUsage") -> "LLMUsage":
-        return LLMUsage(
-            self.input_tokens + other.input_tokens,
-            self.output_tokens + other.output_tokens,
-            self.cache_read_tokens + other.cache_read_tokens,
-            self.cache_write_tokens + other.cache_write_tokens,
-        )
+        return LLMUsage(**{name: getattr(self, name) + getattr(other, name) for name in fields_dict(LLMUsage)})
 
 
 NO_USAGE = LLMUsage()
@@ -105,8 +100,7 @@ Spec = TypeVar("Spec", bound=ToolSpec)
 
 def derived(tool: Spec, derive: Callable[[Spec], T]) -> T:
     """`derive(tool)`, worked out once and kept on the tool: its validator, its form on a wire, its size."""
-    try:
-        value: T = tool._derived[derive]
-    except KeyError:
-        value = tool._derived[derive] = derive(tool)
+    if derive not in tool._derived:
+        tool._derived[derive] = derive(tool)
+    value: T = tool._derived[derive]
     return value

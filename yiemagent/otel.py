@@ -6,26 +6,16 @@ from functools import partial
 from typing import Any
 
 try:
-    from opentelemetry import context, propagate, trace
+    from opentelemetry import propagate, trace
 except ImportError as error:
     raise ImportError("yiemagent.otel needs OpenTelemetry: install yiemagent with its otel extra") from error
 
+from . import events
 from ._base.jsonable import to_json
 from ._base.sinks import ignores_text
 from ._run.state import state_of
 from .errors import AgentError
-from .events import (
-    ErrorEvent,
-    Event,
-    RetryEvent,
-    RunEndEvent,
-    RunStartEvent,
-    ToolExecEndEvent,
-    ToolExecStartEvent,
-    TurnEndEvent,
-    TurnStartEvent,
-    scopes_of,
-)
+from .events import Event
 from .models import LLMUsage
 from .run import TRACE_HEADERS, RunContext
 from .version import __version__
@@ -34,6 +24,8 @@ __all__ = ["OtelSink"]
 
 # A span is known by its run's id and its part of the run: a tool call's id, `_TURN`, or None for the run itself.
 _TURN = object()
+
+Attributes = dict[str, Any]
 
 
 class OtelSink:
@@ -52,50 +44,40 @@ class OtelSink:
     @ignores_text
     def __call__(self, event: Event, run: RunContext | None = None) -> None:
         match event:
-            case RunStartEvent():
+            case events.RunStartEvent():
                 self._start(event, None, "invoke_agent", "", _provider(run) | {"yiemagent.run_id": event.run_id})
-            case TurnStartEvent():
+            case events.TurnStartEvent():
                 attributes = _provider(run) | {"gen_ai.request.model": event.model}
-                self._start(event, _TURN, "chat", event.model, attributes, trace.SpanKind.CLIENT)
-            case ToolExecStartEvent():
+                self._start(event, _TURN, "chat", event.model, attributes)
+            case events.ToolExecStartEvent():
                 self._start_tool(event)
-            case TurnEndEvent():
-                attributes = {
-                    "gen_ai.response.model": event.model,
-                    "gen_ai.response.finish_reasons": [event.stop_reason],
-                }
+            case events.TurnEndEvent():
+                attributes = {"gen_ai.response.model": event.model} | _ending(event.stop_reason, event.usage)
                 failure = "LLMError" if event.stop_reason == "error" else None
-                self._end(event, _TURN, attributes | _usage(event.usage), failure)
-            case ToolExecEndEvent():
+                self._end(event, _TURN, attributes, failure)
+            case events.ToolExecEndEvent():
                 attributes = {"gen_ai.tool.call.result": event.result.text} if self._capture else {}
                 self._end(event, event.tool_call_id, attributes, "tool_error" if event.is_error else None)
-            case RetryEvent():
+            case events.RetryEvent():
                 self._note(event, _TURN, "retry", event.error)
-            case ErrorEvent():
+            case events.ErrorEvent():
                 self._note(event, None, "error", event.error)
-            case RunEndEvent():
+            case events.RunEndEvent():
                 self._end_run(event)
 
-    def _start(
-        self,
-        event: Event,
-        part: object,
-        operation: str,
-        subject: str,
-        attributes: dict[str, Any],
-        kind: trace.SpanKind = trace.SpanKind.INTERNAL,
-    ) -> trace.Span:
+    def _start(self, event: Event, part: object, operation: str, subject: str, attributes: Attributes) -> trace.Span:
+        kind = trace.SpanKind.CLIENT if part is _TURN else trace.SpanKind.INTERNAL
         parent = None
         if run_span := self._spans.get((event.run_id, None)):
             parent = trace.set_span_in_context(run_span)
         elif part is not None and (headers := TRACE_HEADERS.get()):  # a tool server, called from another process
             parent = propagate.extract(headers)
         attributes |= {"gen_ai.operation.name": operation, "gen_ai.conversation.id": event.session_id}
-        span = self._tracer.start_span(f"{operation} {subject}".strip(), parent, kind, _given(attributes))
+        span = self._tracer.start_span(f"{operation} {subject}".strip(), parent, kind, _without_blanks(attributes))
         self._spans[event.run_id, part] = span
         return span
 
-    def _start_tool(self, event: ToolExecStartEvent) -> None:
+    def _start_tool(self, event: events.ToolExecStartEvent) -> None:
         attributes = {
             "gen_ai.tool.name": event.tool_name,
             "gen_ai.tool.call.id": event.tool_call_id,
@@ -103,28 +85,28 @@ class OtelSink:
             "gen_ai.tool.call.arguments": to_json(event.arguments) if self._capture else None,
         }
         span = self._start(event, event.tool_call_id, "execute_tool", event.tool_name, attributes)
-        scopes_of(event).append(partial(_inside, span))
+        events.scopes_of(event).append(partial(_inside, span))
 
     def _note(self, event: Event, part: object, name: str, error: AgentError) -> None:
         if span := self._spans.get((event.run_id, part)):
             text = str(error) if self._capture else None
-            span.add_event(name, _given({"exception.type": type(error).__name__, "exception.message": text}))
+            span.add_event(name, _without_blanks({"exception.type": type(error).__name__, "exception.message": text}))
 
-    def _end_run(self, event: RunEndEvent) -> None:
+    def _end_run(self, event: events.RunEndEvent) -> None:
         if (response := event.response) is None:
             error = event.error or AgentError()
-            return self._end(event, None, _usage(error.usage), type(error).__name__)
-        attributes = {"gen_ai.response.finish_reasons": [response.stop_reason], **_usage(response.usage)}
+            return self._end(event, None, _ending(None, error.usage), type(error).__name__)
+        attributes = _ending(response.stop_reason, response.usage)
         if self._capture:
             asked = [_message("user", each.text) for each in response.messages if each.role == "user"]
             answer = _message("assistant", response.text) | {"finish_reason": response.stop_reason}
             attributes |= {"gen_ai.input.messages": to_json(asked), "gen_ai.output.messages": to_json([answer])}
         self._end(event, None, attributes, None)
 
-    def _end(self, event: Event, part: object, attributes: dict[str, Any], failure: str | None) -> None:
+    def _end(self, event: Event, part: object, attributes: Attributes, failure: str | None) -> None:
         if (span := self._spans.pop((event.run_id, part), None)) is None:
             return
-        span.set_attributes(_given(attributes | {"error.type": failure}))
+        span.set_attributes(_without_blanks(attributes | {"error.type": failure}))
         if failure:
             span.set_status(trace.StatusCode.ERROR)
         span.end()
@@ -132,25 +114,26 @@ class OtelSink:
 
 @contextmanager
 def _inside(span: trace.Span) -> Iterator[None]:
-    attached = context.attach(trace.set_span_in_context(span))
-    headers: dict[str, str] = {}
-    propagate.inject(headers)
-    token = TRACE_HEADERS.set(headers)
-    try:
-        yield
-    finally:
-        TRACE_HEADERS.reset(token)
-        context.detach(attached)
+    """Make the span current. A tool's exception is kept off it, since only `capture_content` allows error texts."""
+    with trace.use_span(span, record_exception=False, set_status_on_exception=False):
+        headers: dict[str, str] = {}
+        propagate.inject(headers)
+        token = TRACE_HEADERS.set(headers)
+        try:
+            yield
+        finally:
+            TRACE_HEADERS.reset(token)
 
 
-def _provider(run: RunContext | None) -> dict[str, Any]:
+def _provider(run: RunContext | None) -> Attributes:
     state = state_of(run)
-    model = state.settings.model if state else None
-    return {"gen_ai.provider.name": model.provider if model else None}
+    return {"gen_ai.provider.name": state.settings.model.provider} if state and state.settings.model else {}
 
 
-def _usage(usage: LLMUsage) -> dict[str, Any]:
+def _ending(stop_reason: str | None, usage: LLMUsage) -> Attributes:
+    """How a turn or a run ended. A run that failed has no stop reason."""
     return {
+        "gen_ai.response.finish_reasons": None if stop_reason is None else [stop_reason],
         "gen_ai.usage.input_tokens": usage.input_tokens,
         "gen_ai.usage.output_tokens": usage.output_tokens,
         "gen_ai.usage.cache_read.input_tokens": usage.cache_read_tokens or None,
@@ -162,5 +145,5 @@ def _message(role: str, text: str) -> dict[str, Any]:
     return {"role": role, "parts": [{"type": "text", "content": text}]}
 
 
-def _given(attributes: dict[str, Any]) -> dict[str, Any]:
+def _without_blanks(attributes: Attributes) -> Attributes:
     return {name: value for name, value in attributes.items() if value not in (None, "")}

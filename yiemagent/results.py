@@ -7,7 +7,7 @@ from attrs import field, frozen
 from attrs.validators import instance_of, optional
 
 from ._base.jsonable import to_json
-from .messages import AgentToolCall, Content, Message, TextContent, text_of, to_content
+from .messages import AgentToolCall, Content, HasText, Message, TextContent, to_content
 from .models import NO_USAGE, LLMUsage
 
 if TYPE_CHECKING:
@@ -19,19 +19,18 @@ else:
 
 
 def _result_content(value: object) -> tuple[Content, ...]:
-    if value is None:
+    # An empty tuple is a result's own empty content, as `attrs.evolve` passes it back.
+    if value is None or (type(value) is tuple and not value):
         return ()
     if isinstance(value, str | Content):
         return to_content(value)
     if isinstance(value, list | tuple) and any(isinstance(part, Content) for part in value):
         return tuple(block for part in value for block in _result_content(part))
-    if type(value) is tuple and not value:  # a result's own empty content, as `attrs.evolve` passes it back
-        return ()
     return (TextContent(to_json(value)),)
 
 
 @frozen
-class AgentToolResult:
+class AgentToolResult(HasText):
     """`content` is for the model: text, content blocks, or a value to send as JSON. `details` is the application's."""
 
     content: tuple[Content, ...] = field(default=(), converter=_result_content)
@@ -39,10 +38,6 @@ class AgentToolResult:
     usage: LLMUsage | None = field(default=None, validator=optional(instance_of(LLMUsage)))
     terminate: bool = False
     is_error: bool | None = None
-
-    @property
-    def text(self) -> str:
-        return text_of(self.content)
 
 
 @frozen

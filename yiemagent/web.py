@@ -5,23 +5,11 @@ import time
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from . import events
 from ._base.jsonable import from_json, to_json
 from ._base.logs import log
 from .errors import AbortedError, AgentBusyError, AgentTimeoutError, ApprovalPendingError
-from .events import (
-    ErrorEvent,
-    Event,
-    ReasoningDeltaEvent,
-    RetryEvent,
-    RunEndEvent,
-    RunStartEvent,
-    TextDeltaEvent,
-    ToolExecEndEvent,
-    ToolExecStartEvent,
-    ToolExecUpdateEvent,
-    TurnEndEvent,
-    TurnStartEvent,
-)
+from .events import Event
 
 __all__ = ["sse"]
 
@@ -29,24 +17,24 @@ __all__ = ["sse"]
 # stays on the server. An event of any other class is the application's own, and goes out whole.
 Shown = Mapping[type[Event], tuple[str, ...] | None]
 SHOWN: Shown = {
-    RunStartEvent: (),
-    TurnStartEvent: ("turn",),
-    TurnEndEvent: ("turn",),
-    TextDeltaEvent: ("text",),
-    ToolExecStartEvent: ("tool_call_id", "tool_name"),
-    ToolExecEndEvent: ("tool_call_id", "tool_name", "is_error"),
-    RetryEvent: ("attempt", "delay"),
-    RunEndEvent: ("response",),
-    ReasoningDeltaEvent: None,
-    ToolExecUpdateEvent: None,
-    ErrorEvent: None,
+    events.RunStartEvent: (),
+    events.TurnStartEvent: ("turn",),
+    events.TurnEndEvent: ("turn",),
+    events.TextDeltaEvent: ("text",),
+    events.ToolExecStartEvent: ("tool_call_id", "tool_name"),
+    events.ToolExecEndEvent: ("tool_call_id", "tool_name", "is_error"),
+    events.RetryEvent: ("attempt", "delay"),
+    events.RunEndEvent: ("response",),
+    events.ReasoningDeltaEvent: None,
+    events.ToolExecUpdateEvent: None,
+    events.ErrorEvent: None,
     Event: None,
 }
-_WITH_REASONING: Shown = {ReasoningDeltaEvent: ("text",)}
+_WITH_REASONING: Shown = {events.ReasoningDeltaEvent: ("text",)}
 _WITH_TOOL_DETAILS: Shown = {
-    ToolExecStartEvent: ("tool_call_id", "tool_name", "arguments"),
-    ToolExecUpdateEvent: ("tool_call_id", "tool_name", "partial_result"),
-    ToolExecEndEvent: ("tool_call_id", "tool_name", "is_error", "result"),
+    events.ToolExecStartEvent: ("tool_call_id", "tool_name", "arguments"),
+    events.ToolExecUpdateEvent: ("tool_call_id", "tool_name", "partial_result"),
+    events.ToolExecEndEvent: ("tool_call_id", "tool_name", "is_error", "result"),
 }
 _FAILURES = (
     (AbortedError, "aborted", "The answer was stopped."),
@@ -54,7 +42,7 @@ _FAILURES = (
     (AgentBusyError, "busy", "Another answer is under way."),
     (ApprovalPendingError, "needs_approval", "A decision is pending."),
 )
-_KEEP_ALIVE = 1.0
+_KEEP_ALIVE = 1.0  # seconds without a write, after which a hidden event goes out as an empty comment
 
 
 def sse(events: Iterable[Event], *, reasoning: bool = False, tool_details: bool = False) -> Iterator[bytes]:
@@ -71,9 +59,9 @@ def sse(events: Iterable[Event], *, reasoning: bool = False, tool_details: bool 
 class _Body:
     """Not a generator: one that is closed before its first `next` would not close the events."""
 
-    def __init__(self, events: Iterator[Event], shown: Shown) -> None:
-        self._events = events
-        self._frames = _frames(events, shown)
+    def __init__(self, source: Iterator[Event], shown: Shown) -> None:
+        self._source = source
+        self._frames = _frames(source, shown)
 
     def __iter__(self) -> "_Body":
         return self
@@ -82,13 +70,13 @@ class _Body:
         return next(self._frames)
 
     def close(self) -> None:
-        getattr(self._events, "close", lambda: None)()
+        getattr(self._source, "close", lambda: None)()
 
 
-def _frames(events: Iterator[Event], shown: Shown) -> Iterator[bytes]:
+def _frames(source: Iterator[Event], shown: Shown) -> Iterator[bytes]:
     written = time.monotonic()
     try:
-        for event in events:
+        for event in source:
             if (data := _visible(event, shown)) is not None:
                 yield _frame(data)
             elif time.monotonic() - written > _KEEP_ALIVE:  # only a write shows that the client has gone
@@ -108,13 +96,12 @@ def _visible(event: Event, shown: Shown) -> dict[str, Any] | None:
     if type(event) not in shown:
         return {name: value for name, value in data.items() if name != "session_id"}
     names = shown[type(event)]
-    if names is None or (isinstance(event, RunEndEvent) and event.response is None):
+    if names is None or (isinstance(event, events.RunEndEvent) and event.response is None):
         return None
     data = {name: data[name] for name in ("type", "run_id", *names)}
     if response := data.get("response"):
-        for hidden in ("usage", "cost"):
-            del response[hidden]
-        for call in response["pending"] if shown[ToolExecUpdateEvent] is None else ():
+        del response["usage"], response["cost"]
+        for call in response["pending"] if shown[events.ToolExecUpdateEvent] is None else ():
             del call["arguments"]
     if result := data.get("result"):
         data["result"] = {"content": result["content"]}  # `details` is the server's own

@@ -19,19 +19,13 @@ import cattrs
 # must still be readable from deep inside a web framework.
 _DEEPEST_KEPT = 500
 
-
-def _make_converter() -> cattrs.BaseConverter:
-    """Our own, so that an application's hooks on cattrs' global converter change nothing here."""
-    converter = cattrs.BaseConverter()
-    for kind in (date, time):
-        converter.register_unstructure_hook(kind, lambda value: value.isoformat())
-    for other in (Decimal, UUID, PurePath, timedelta):
-        converter.register_unstructure_hook(other, str)
-    converter.register_unstructure_hook(bytes, lambda value: base64.b64encode(value).decode())
-    return converter
-
-
-_converter = _make_converter()
+# Our own, so that an application's hooks on cattrs' global converter change nothing here.
+_converter = cattrs.BaseConverter()
+for _kind in (date, time):
+    _converter.register_unstructure_hook(_kind, lambda value: value.isoformat())
+for _text_kind in (Decimal, UUID, PurePath, timedelta):
+    _converter.register_unstructure_hook(_text_kind, str)
+_converter.register_unstructure_hook(bytes, lambda value: base64.b64encode(value).decode())
 
 
 def _simplify(value: Any) -> Any:
@@ -111,11 +105,8 @@ def nests_deeper(value: Any, levels: int) -> bool:
     """Whether dicts and lists are nested more than `levels` deep. It uses no recursion, so any depth is safe."""
     layer = [value]
     for _ in range(levels + 1):
-        containers = [each.values() if isinstance(each, dict) else each for each in layer if isinstance(each, _NESTS)]
+        containers = [each for each in layer if isinstance(each, (dict, list, tuple))]
         if not containers:
             return False
-        layer = [part for container in containers for part in container]
+        layer = [part for each in containers for part in (each.values() if isinstance(each, dict) else each)]
     return True
-
-
-_NESTS = (dict, list, tuple)

@@ -6,10 +6,8 @@ from collections.abc import Iterable
 from urllib.parse import quote
 
 _SEARCHED_CHARS = 20_000
-
 _SHOWN_CHARS = 600
-
-
+# The keys of well-known providers, and any bearer token.
 _KEY_LIKE = r"\b(?:sk-|gsk_|xai-|AIza)[\w-]{12,}|(?<=Bearer )[\w.~+/=-]{12,}"
 
 

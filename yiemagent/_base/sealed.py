@@ -1,20 +1,17 @@
 """JSON fields that their readers cannot alter."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from .jsonable import from_json, to_json
 
 C = TypeVar("C", bound=type)
 
 
-class Sealed:
+class Sealed(NamedTuple):
     """A JSON value held as text, in a field that `sealable` names."""
 
-    __slots__ = ("text",)
-
-    def __init__(self, text: str) -> None:
-        self.text = text
+    text: str
 
 
 class _SealableSlot:

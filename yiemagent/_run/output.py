@@ -1,7 +1,6 @@
 """Structured output: the model hands its answer to one more tool, which every provider can do."""
 
 import re
-from collections.abc import Mapping
 from functools import lru_cache
 from types import MappingProxyType
 from typing import Any
@@ -38,20 +37,15 @@ class OutputType:
         description = f"Give your final answer. Call this last, and alone. {about}".strip()
         self._tool = AgentTool("final_answer", description, self._fields.schema, lambda args: None)
 
-    def tool_among(self, tools: Mapping[str, AgentTool]) -> AgentTool:
-        """The answer's tool, under a name that none of `tools` has."""
-        tool = self._tool
-        while tool.name in tools:
-            tool = evolve(tool, name=f"{tool.name}_")
-        return tool
-
     def offer(self, context: AgentContext) -> tuple[AgentContext, str]:
         """The context with the answer's tool in it, and that tool's name."""
-        tool = self.tool_among(context.tools)
+        tool = self._tool
+        while tool.name in context.tools:  # the application's own tool keeps its name
+            tool = evolve(tool, name=f"{tool.name}_")
         prompt = f"{context.system_prompt}\n\nGive your final answer by calling {tool.name}.".lstrip()
         return AgentContext(prompt, context.messages, MappingProxyType({**context.tools, tool.name: tool})), tool.name
 
-    def read_call(self, call: AgentToolCall, signal: AbortSignal | None = None) -> tuple[str, Any]:
+    def read_call(self, call: AgentToolCall, signal: AbortSignal) -> tuple[str, Any]:
         """The answer as JSON text, and as a value of the type."""
         args = readable_arguments(call)
         try:
@@ -61,11 +55,10 @@ class OutputType:
         except (InvalidArguments, TooMuchWorkError) as error:
             raise InvalidArguments(str(error)) from None
         except Exception as error:  # the class's own validators, or an abort
-            if signal is not None:
-                raise_if_aborted(signal)
+            raise_if_aborted(signal)
             raise invalid([describe(error)]) from error
 
-    def read_text(self, text: str, signal: AbortSignal | None = None) -> Any:
+    def read_text(self, text: str, signal: AbortSignal) -> Any:
         """Small models often write the JSON instead of calling the tool."""
         fenced = _FENCED.findall(text) if not text.lstrip().startswith("{") else []
         try:

@@ -57,9 +57,9 @@ def steps_for(value: Any) -> int:
 
 
 @contextmanager
-def budget_for(args: dict[str, Any], signal: AbortSignal | None) -> Iterator[None]:
+def budget_for(args: dict[str, Any], signal: AbortSignal) -> Iterator[None]:
     """All checking inside this block shares one budget, which grows in step with the size of `args`."""
-    token = current_budget.set(Budget(BASE_STEPS + STEPS_PER_VALUE * _size(args), signal or AbortSignal()))
+    token = current_budget.set(Budget(BASE_STEPS + STEPS_PER_VALUE * _size(args), signal))
     try:
         yield
     finally:

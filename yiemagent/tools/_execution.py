@@ -16,17 +16,8 @@ from .._base.threads import Condition, Event, call_later, start_thread
 from ..errors import AgentTimeoutError, describe
 from ..messages import AgentToolCall, AssistantMessageToolCall
 from ..run import AbortSignal, RunContext, abort_reason, on_abort
-from ._lifecycle import (
-    MAY_HAVE_RUN,
-    NOT_RUN,
-    CallSite,
-    Scopes,
-    blocked,
-    execute_call,
-    failed,
-    finalize_call,
-    prepare_call,
-)
+from . import _lifecycle as lifecycle
+from ._lifecycle import MAY_HAVE_RUN, NOT_RUN, CallSite, Scopes, blocked, failed
 from .definition import AgentTool
 from .outcomes import ExecutedOutcome, FinalizedOutcome, ImmediateOutcome, PreparedToolCall, UnapprovedToolCall
 from .state import AgentContext
@@ -67,11 +58,12 @@ class Execution:
 
     def _work(self) -> None:
         tool, signal, returned = self.prepared.tool, self._run.signal, Event()
+        execute = partial(lifecycle.execute_call, self.prepared, self._run, self._scopes)
         try:
             if tool.timeout is not None:
                 call_later(tool.timeout, self._time_out, unless=returned)
             with on_abort(self._run_signal, lambda: signal.abort(abort_reason(self._run_signal))):
-                outcome = failed(NOT_RUN) if signal.aborted else execute_call(self.prepared, self._run, self._scopes)
+                outcome = failed(NOT_RUN) if signal.aborted else execute()
         except BaseException as error:  # sys.exit() on this thread has nobody to stop
             log.warning("Tool %s raised", tool.name, exc_info=True)
             outcome = failed(describe(error))
@@ -95,14 +87,15 @@ def run_tool(tool: AgentTool, arguments: Any, run: RunContext, scopes: Scopes = 
     call = AgentToolCall(run.tool_call_id or "call", tool.name, arguments)
     context = AgentContext(tools=MappingProxyType({tool.name: tool}))
     site = CallSite(AssistantMessageToolCall(tool_calls=[call]), context)
-    prepared = prepare_call(call, site, run)
+    prepared = lifecycle.prepare_call(call, site, run)
     if isinstance(prepared, UnapprovedToolCall):
         prepared = blocked("it needs approval, and a tool server cannot ask for that")
     if isinstance(prepared, ImmediateOutcome):
         return FinalizedOutcome(call, prepared.result, True)
     if tool.timeout is None:
-        return finalize_call(prepared, execute_call(prepared, run, scopes), site, run)
-    execution = Execution(prepared, run, scopes, changed := Condition())
+        return lifecycle.finalize_call(prepared, lifecycle.execute_call(prepared, run, scopes), site, run)
+    changed = Condition()
+    execution = Execution(prepared, run, scopes, changed)
     execution.start()
     CancelScope(signal=run.signal).wait_until(changed, lambda: execution.outcome or run.signal.aborted)
-    return finalize_call(prepared, execution.outcome or failed(MAY_HAVE_RUN), site, run)
+    return lifecycle.finalize_call(prepared, execution.outcome or failed(MAY_HAVE_RUN), site, run)

@@ -21,20 +21,12 @@ from ..messages import AgentToolCall, AssistantMessage
 from ..models import derived
 from ..results import AgentToolResult, ToolListing
 from ..run import RunContext
+from . import outcomes
 from ._budget import TooMuchWorkError, budget_for
 from ._typed import TypedFields
 from ._validation import InvalidArguments, Validator, invalid
 from .definition import AgentTool, RemoteTool, callbacks_of
-from .outcomes import (
-    AfterToolCallContext,
-    BeforeToolCallContext,
-    BeforeToolCallResult,
-    ExecutedOutcome,
-    FinalizedOutcome,
-    ImmediateOutcome,
-    PreparedToolCall,
-    UnapprovedToolCall,
-)
+from .outcomes import BeforeToolCallResult, ExecutedOutcome, FinalizedOutcome, ImmediateOutcome, PreparedToolCall
 from .state import AgentContext
 
 NOT_RUN = "Operation aborted: the tool did not run."
@@ -83,12 +75,14 @@ def prepare_call(call: AgentToolCall, site: CallSite, run: RunContext) -> Prepar
         # These errors speak of the arguments. Another's message may hold a secret, and no hook sees it to mask it.
         about_arguments = isinstance(error, ValueError | TypeError | LookupError)
         return refusal(str(invalid([describe(error) if about_arguments else type(error).__name__])))
-    verdict = _ask_before_hook(call, args, site, run)
+    verdict = _ask_before(call, args, site, run)
     if verdict.block:
         return blocked(verdict.reason)
     if run.signal.aborted:
         return refusal(NOT_RUN)
-    return (UnapprovedToolCall if tool.needs_approval or verdict.needs_approval else PreparedToolCall)(tool, call, args)
+    if tool.needs_approval or verdict.needs_approval:
+        return outcomes.UnapprovedToolCall(tool, call, args)
+    return PreparedToolCall(tool, call, args)
 
 
 def _validator_of(tool: AgentTool) -> Validator:
@@ -139,13 +133,12 @@ def _copy(args: Any) -> Any:
     return [_copy(value) for value in args] if type(args) is list else args
 
 
-def _ask_before_hook(
-    call: AgentToolCall, args: dict[str, Any], site: CallSite, run: RunContext
-) -> BeforeToolCallResult:
+def _ask_before(call: AgentToolCall, args: dict[str, Any], site: CallSite, run: RunContext) -> BeforeToolCallResult:
+    """The verdict of `before_tool_call`. A hook that fails blocks the call."""
     if site.before is None:
         return BeforeToolCallResult()
     try:
-        verdict = site.before(BeforeToolCallContext(site.message, call, _copy(args), site.context), run=run)
+        verdict = site.before(outcomes.BeforeToolCallContext(site.message, call, _copy(args), site.context), run=run)
     except Exception as error:
         log.exception("before_tool_call raised, so the call to %s is blocked", call.name)
         # The model learns only the type: the message may hold a secret, and no later hook sees it to mask it.
@@ -186,11 +179,9 @@ def finalize_call(
 ) -> FinalizedOutcome:
     """The result that is recorded. A hook's replacement keeps the usage and error flag, unless it sets its own."""
     call, result, is_error = prepared.tool_call, executed.result, executed.is_error
-    if site.after is None:
-        return FinalizedOutcome(call, result, is_error)
     try:
-        seen = AfterToolCallContext(site.message, call, prepared.args, result, is_error, site.context)
-        if (replacement := site.after(seen, run=run)) is None:
+        seen = outcomes.AfterToolCallContext(site.message, call, prepared.args, result, is_error, site.context)
+        if site.after is None or (replacement := site.after(seen, run=run)) is None:
             return FinalizedOutcome(call, result, is_error)
         new = _as_result(replacement)
     except Exception as error:

@@ -153,12 +153,11 @@ class SchemaWriter:
                 if not isinstance(default, float) or abs(default) < float("inf"):
                     properties[each.name] = properties[each.name] | {"default": default}
         schema: Schema = {"type": "object", "properties": properties}
-        return schema | ({"required": required} if required else {}) | self._no_other_keys()
-
-    def _no_other_keys(self) -> Schema:
-        return {"additionalProperties": False} if self._closed else {}
+        closing = {"additionalProperties": False} if self._closed else {}
+        return schema | ({"required": required} if required else {}) | closing
 
     def _schema(self, hint: Any) -> Schema:
+        hint = NoneType if hint is None else hint
         origin, parts = get_origin(hint) or hint, get_args(hint)
         if origin is Annotated:
             texts = [part for part in parts[1:] if isinstance(part, str)]
@@ -182,8 +181,6 @@ class SchemaWriter:
                 return _choices(tuple(origin))
             if is_record(hint):
                 return self._record(hint)
-        if hint is None:
-            return _SCALARS[NoneType]
         raise TypeError(f"the type {getattr(hint, '__name__', hint)} is not supported; {_SUPPORTED}")
 
     def _array(self, origin: type, parts: tuple[Any, ...]) -> Schema:

@@ -1,7 +1,8 @@
 """Typed values from checked JSON, for a function's parameters and for `output_type`."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from datetime import date, datetime, time
 from decimal import Decimal, InvalidOperation
 from functools import partial
@@ -20,11 +21,9 @@ _SCALARS = (str, int, float, bool)
 
 
 def _decimal(value: Any, _: type) -> Decimal:
-    try:
+    with suppress(InvalidOperation):
         if (number := Decimal(str(value))).is_finite():
             return number
-    except InvalidOperation:
-        pass
     raise ValueError(f"{value!r} is not a decimal number")
 
 
@@ -43,10 +42,8 @@ def _union_hook(union: Any) -> Callable[[Any, Any], Any]:
         if type(value) is not str and type(value) in fitting:  # 3 stays an int in `float | int`
             return value
         for member in fitting[:-1]:
-            try:
+            with suppress(ValueError):  # "soon" in `date | str`
                 return _structure(value, member)
-            except ValueError:  # "soon" in `date | str`
-                continue
         return _structure(value, fitting[-1])
 
     return structure
@@ -105,14 +102,13 @@ class TypedFunction(TypedFields):
         local_names = callers_names()
         super().__init__(tuple(self._read_parameters(local_names)), local_names)
 
-    def _read_parameters(self, local_names: dict[str, Any]) -> list[Field]:
-        fields = []
+    def _read_parameters(self, local_names: dict[str, Any]) -> Iterator[Field]:
+        """Yield the parameters that the model fills, and note those that take the `RunContext`."""
         preset = self.function.keywords if isinstance(self.function, partial) else {}
         for name, parameter in inspect.signature(self.function).parameters.items():
             if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
-                raise TypeError(
-                    f"{name}: a model passes arguments by name, so a {parameter.kind.description} parameter cannot work"
-                )
+                kind = parameter.kind.description
+                raise TypeError(f"{name}: a model passes arguments by name, so a {kind} parameter cannot work")
             if name in preset:  # the application fixed it, so the model must not override it
                 continue
             if parameter.annotation is parameter.empty:
@@ -122,22 +118,19 @@ class TypedFunction(TypedFields):
             if _is_context(hint):
                 self._context_names.append(name)
             else:
-                fields.append(Field(name, hint, parameter.default is parameter.empty, parameter.default))
-        return fields
+                yield Field(name, hint, parameter.default is parameter.empty, parameter.default)
 
     def __call__(self, args: dict[str, Any], run: RunContext | None = None) -> Any:
-        contexts = {name: run or RunContext() for name in self._context_names}
-        with budget_for(args, run.signal if run else None):
+        run = run or RunContext()
+        with budget_for(args, run.signal):
             built = self.build(args)
-        return self.function(**built, **contexts)
+        return self.function(**built, **dict.fromkeys(self._context_names, run))
 
 
-def _module_names(function: Any) -> dict[str, Any]:
+def _module_names(function: Any) -> Any:
+    """The globals of the module that defines a function or a callable object, for its string annotations."""
     function = inspect.unwrap(function.func if isinstance(function, partial) else function)
-    names: dict[str, Any] = getattr(function, "__globals__", None) or getattr(
-        type(function).__call__, "__globals__", {}
-    )
-    return names
+    return getattr(function, "__globals__", None) or getattr(type(function).__call__, "__globals__", {})
 
 
 def _is_context(hint: Any) -> bool:

@@ -17,7 +17,7 @@ from ._keywords import bounded
 _COERCION_ROUNDS = 4  # an array given as a string may hold numbers given as strings
 _MOST_PROBLEMS = 50
 _PROBLEM_CHARS = 300
-_JSON_TYPES = {bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
+_JSON_TYPES = {bool: ["boolean"], int: ["integer", "number"], float: ["number"], list: ["array"], dict: ["object"]}
 
 Path = tuple[str | int, ...]
 
@@ -127,9 +127,8 @@ def _parent(args: Any, path: Path) -> Any:
 
 def _is_null_property(error: ValidationError) -> bool:
     """Whether it is about a null in a named property. To drop one from a list or a free-form dict would lose data."""
-    steps = list(error.absolute_schema_path)
-    last = _path(error)[-1:]
-    return error.instance is None and any(("properties", *last) == pair for pair in pairwise(steps))
+    declaration = ("properties", *_path(error)[-1:])
+    return error.instance is None and any(pair == declaration for pair in pairwise(error.absolute_schema_path))
 
 
 def _coerced_value(error: ValidationError) -> Iterator[Any]:
@@ -144,8 +143,7 @@ def _coerced_value(error: ValidationError) -> Iterator[Any]:
         value = from_json(text, parse_float=_exact_float, parse_constant=_exact_float)
     except (ValueError, ArithmeticError):
         return
-    kinds = {_JSON_TYPES.get(type(value))} | ({"number"} if type(value) is int else set())
-    if any(kind in (wanted if isinstance(wanted, list) else [wanted]) for kind in kinds):
+    if any(kind in (wanted if isinstance(wanted, list) else [wanted]) for kind in _JSON_TYPES.get(type(value), ())):
         yield value
 
 

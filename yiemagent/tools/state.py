@@ -5,7 +5,7 @@ from types import MappingProxyType
 
 from attrs import field, frozen
 
-from ..messages import Message
+from ..messages import Message, to_strings
 from ..models import LLMModel
 from .definition import AgentTool, ToolsLike, as_tools
 
@@ -17,10 +17,6 @@ def read_only_tools(tools: ToolsLike) -> Mapping[str, AgentTool]:
 
 def _messages(messages: Iterable[Message]) -> tuple[Message, ...]:
     return tuple(messages)
-
-
-def _ids(ids: Iterable[str]) -> tuple[str, ...]:
-    return tuple(ids)
 
 
 @frozen
@@ -40,6 +36,6 @@ class AgentState:
     model: LLMModel | None = None
     tools: Mapping[str, AgentTool] = field(default=(), converter=read_only_tools)
     messages: tuple[Message, ...] = field(default=(), converter=_messages)
-    pending_tool_calls: tuple[str, ...] = field(default=(), converter=_ids)
+    pending_tool_calls: tuple[str, ...] = field(default=(), converter=to_strings)
     active_run: bool = False
     error_message: str | None = None
