@@ -10,7 +10,7 @@ from ..models import NO_USAGE, LLMModel, LLMUsage, ToolSpec
 from ..run import RunContext
 
 
-@define(kw_only=True)
+@define
 class Attempt:
     """One try at one model call: what to send, and the fields through which the call reports back."""
 

@@ -8,9 +8,10 @@ it serves, so that aborts, streaming and prices work through the wrapper.
 import copy
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
+from functools import singledispatch
 from typing import Any
 
-from attrs import define, field, frozen
+from attrs import define, field
 
 from .._base.callbacks import with_run
 from .._base.jsonable import from_json, to_json
@@ -28,28 +29,10 @@ OPAQUE_FIELDS = frozenset((*REASONING_FIELDS, *SEALED_FIELDS, *CALL_FIELDS))
 # In `Source.refuses`: the user's function failed on text that UTF-8 cannot hold.
 _SURROGATES = "lone surrogates"
 
-
-@frozen
-class BuiltIn:
-    """How to reach one of the library's own `llm_call` classes without its public `__call__`.
-
-    Such a class is handed the `Attempt` itself, so that it need not convert again what it sent in earlier turns.
-    """
-
-    kind: type
-    # The class's own `__call__`. An object with any other is a user's wrapper, which must not be passed by.
-    public_call: Callable[..., Any]
-    # These take an instance first, and do the work of `call_model` and `models_of` for it.
-    call_model: Callable[[Any, Attempt, str], Reading]
-    models_of: Callable[[Any], tuple[LLMModel | None, ...]]
-
-
-# The modules of `providers` add their classes as they are imported.
-BUILT_INS: list[BuiltIn] = []
-
-
-def built_in_for(llm_call: object) -> BuiltIn | None:
-    return next((entry for entry in BUILT_INS if isinstance(llm_call, entry.kind)), None)
+# The library's own `llm_call` classes are handed the `Attempt` itself, so that they need not convert again what they
+# sent in earlier turns. As each is imported, it maps its `__call__` to its method that does the work of `call_model`.
+# An object with any other `__call__`, even of a subclass, is a user's wrapper, which must not be passed by.
+BUILT_IN_CALLS: dict[object, Callable[[Any, Attempt, str], Reading]] = {}
 
 
 @define
@@ -66,10 +49,13 @@ class PlainCall:
 PLAIN_CALL: ContextVar[PlainCall | None] = ContextVar("yiemagent_plain_call", default=None)
 
 
+@singledispatch
 def models_of(llm_call: object) -> tuple[LLMModel | None, ...]:
-    """The models that may answer. A plain function gives None, as only the agent can know its model."""
-    built_in = built_in_for(llm_call)
-    return built_in.models_of(llm_call) if built_in else (None,)
+    """The models that may answer. A plain function gives None, as only the agent can know its model.
+
+    Each built-in class registers its own answer.
+    """
+    return (None,)
 
 
 def call_model(llm_call: Callable[..., Any], attempt: Attempt, place: str = "") -> Reading:
@@ -80,10 +66,8 @@ def call_model(llm_call: Callable[..., Any], attempt: Attempt, place: str = "") 
     """
     attempt.usage = NO_USAGE
     raise_if_aborted(attempt.run.signal)
-    built_in = built_in_for(llm_call)
-    if built_in and type(llm_call).__call__ is built_in.public_call:
-        return (yield from built_in.call_model(llm_call, attempt, place))
-    return (yield from _call_plain(llm_call, attempt, place))
+    call = BUILT_IN_CALLS.get(type(llm_call).__call__, _call_plain)
+    return (yield from call(llm_call, attempt, place))
 
 
 def as_llm_error(error: Exception, attempt: Attempt, source: Source) -> LLMError:
@@ -162,12 +146,12 @@ def _plain_request(attempt: Attempt, source: Source) -> tuple[Json, set[str]]:
     return request, sent & OPAQUE_FIELDS
 
 
+@define
 class _StreamInCall(Iterator[Any]):
     """A user's stream, read with `PLAIN_CALL` set: a generator runs only as it is read, and may call a client then."""
 
-    def __init__(self, call: PlainCall, chunks: Iterator[Any]) -> None:
-        self._call = call
-        self._chunks = chunks
+    _call: PlainCall
+    _chunks: Iterator[Any]
 
     def __next__(self) -> Any:
         token = PLAIN_CALL.set(self._call)

@@ -112,16 +112,16 @@ class BadReply(Exception):
 
 
 class ReportedFailure(Exception):
-    """The server's own report of a failure, found inside a reply or a chunk that came with a good status."""
+    """The server's own report of a failure, found inside a reply or a chunk that came with a good status.
 
-    def __init__(self, body: Any) -> None:
-        self.body = body
+    Its one argument is that reply or chunk.
+    """
 
 
-def to_error(error: Exception, server: str, secrets: Iterable[str] = ()) -> LLMError:
+def to_error(error: Exception, server: str, secrets: tuple[str, ...] = ()) -> LLMError:
     """The `LLMError` for anything that calling a model or reading its reply raised."""
     if isinstance(error, ReportedFailure):
-        return failure(None, {}, error.body, server, secrets)
+        return failure(None, {}, error.args[0], server, secrets)
     if isinstance(error, BadReply):
         shown = "." if error.shown is ... else f": {readable(_as_text(error.shown), secrets) or repr(error.shown)[:20]}"
         return LLMError(f"{server} {error}{shown}", retryable=error.retryable)
@@ -130,7 +130,7 @@ def to_error(error: Exception, server: str, secrets: Iterable[str] = ()) -> LLME
     return wrapped
 
 
-def _from_sdk(error: Exception, server: str, secrets: Iterable[str]) -> LLMError:
+def _from_sdk(error: Exception, server: str, secrets: tuple[str, ...]) -> LLMError:
     """The errors of the official SDKs, requests and httpx, known by their attributes so that none is imported."""
     with suppress(Exception):  # it may be a lookalike, whose attributes mean something else
         response = getattr(error, "response", None)
@@ -147,15 +147,9 @@ def _from_sdk(error: Exception, server: str, secrets: Iterable[str]) -> LLMError
 
 
 def failure(
-    status: int | None,
-    headers: Mapping[str, str],
-    body: Any,
-    server: str,
-    secrets: Iterable[str] = (),
-    advice: str | None = None,
+    status: int | None, headers: Mapping[str, str], body: Any, server: str, secrets: tuple[str, ...], advice: str = ""
 ) -> LLMError:
     """The error for a failed request. `status` is None if the failure came inside a reply that began well."""
-    secrets = tuple(secrets)
     body = _parse_body(body)
     said = _as_text(body)[:_SEARCHED_CHARS]
     heading = f"{server} answered {status}" if status else f"{server} reported an error"
@@ -173,12 +167,12 @@ def failure(
     return with_complaint(error, Complaint(redact(said, secrets)))
 
 
-def _advice(status: int | None, headers: Mapping[str, str], said: str) -> str | None:
+def _advice(status: int | None, headers: Mapping[str, str], said: str) -> str:
     """What the user can do about this status, if we know."""
     if status and 300 <= status < 400:
         target = re.split(r"[?#]", headers.get("location") or "another address")[0]
         return f"It redirects to {target}; use that in the base URL."
-    return _ADVICE.get(405 if re.search(r"(?i)no such route|unexpected endpoint", said) else status or 0)
+    return _ADVICE.get(405 if re.search(r"(?i)no such route|unexpected endpoint", said) else status or 0, "")
 
 
 def refused_fields(error: LLMError, fields: Iterable[str]) -> frozenset[str]:

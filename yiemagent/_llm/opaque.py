@@ -54,14 +54,12 @@ def _take_source(known: dict[object, list[Message]], entry: Any) -> Message | No
     try:
         calls = entry.get("tool_calls") or ()
         mark = entry.get("tool_call_id") or tuple(call["id"] for call in calls) or text_in(entry.get("content"))
-        candidates = known.get((entry["role"], mark))
-        if not candidates:
-            return None
+        candidates = known.get((entry["role"], mark), [])
         if calls and len(candidates) > 1:
             wanted = [call["function"] for call in calls]
             for index in reversed(range(len(candidates))):
                 if [format_call(call)["function"] for call in calls_of(candidates[index])] == wanted:
                     return candidates.pop(index)
-        return candidates.pop()
+        return candidates.pop() if candidates else None
     except (AttributeError, KeyError, TypeError):  # a format of the user's own, which is theirs to fill
         return None

@@ -118,14 +118,7 @@ class _Summarizer:
         request = None
         if self._llm_call is None and settings.format_msg_for_llm is not None:
             request = settings.format_msg_for_llm(AgentContext(self._instructions, asked), run=run_state.context)
-        attempt = Attempt(
-            system_prompt=self._instructions,
-            messages=asked,
-            tools={},
-            run=run_state.context,
-            request=request,
-            model=self._model,
-        )
+        attempt = Attempt(self._instructions, asked, {}, run_state.context, request=request, model=self._model)
         turn = Turn(run_state, self._llm_call or settings.llm_call, lambda: evolve(attempt), quiet=True)
         reply = run_to_end(turn.steps())
         if calls_of(reply) or reply.stop_reason == "refusal" or not reply.text.strip():

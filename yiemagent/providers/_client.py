@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 from attrs import evolve
 
 from .._llm.attempt import Attempt
-from .._llm.calling import BUILT_INS, PLAIN_CALL, BuiltIn, as_llm_error
+from .._llm.calling import BUILT_IN_CALLS, PLAIN_CALL, as_llm_error, models_of
 from .._llm.failures import refused_fields
 from .._llm.formats.encoder import Encoder, to_bytes
 from .._llm.formats.openai import OpenAIEncoder
@@ -24,20 +24,15 @@ class ChatClient(ABC):
     """The base of the built-in clients: it builds a request, has a subclass `_send` it, and reads the reply.
 
     The loop enters at `_call_model`, and user code at `__call__`. `address` names the server in errors and in the
-    origins of messages, so it holds no credentials. `secrets` are kept out of errors.
+    origins of messages, so it holds no credentials. A subclass that has some sets `_source.secrets`,
+    which keeps them out of errors.
     """
 
     _api: ClassVar[str] = "openai"
     _encoder: ClassVar[type[Encoder]] = OpenAIEncoder
 
     def __init__(
-        self,
-        model: LLMModel | str,
-        address: str,
-        *,
-        stream: bool | None = False,
-        options: Mapping[str, Any] | None = None,
-        secrets: tuple[str, ...] = (),
+        self, model: LLMModel | str, address: str, *, stream: bool | None = False, options: Json | None = None
     ) -> None:
         self.model = as_model(model)
         if stream is not None and not isinstance(stream, bool):
@@ -50,7 +45,7 @@ class ChatClient(ABC):
             except (TypeError, ValueError) as error:
                 raise TypeError(f"the option {name} goes into each request, so it must be JSON: {error}") from None
         self._address = address
-        self._source = Source(address, f"{address} {self.model.id}", self._api, secrets)
+        self._source = Source(address, f"{address} {self.model.id}", self._api)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.model.id!r}, at {self._address})"
@@ -81,13 +76,12 @@ class ChatClient(ABC):
             reply = self._request(attempt, source)
             if isinstance(reply, dict):
                 Draft().read_envelope(reply)  # raises for a failure that came as a 200
-        except Exception as error:
-            failure = as_llm_error(error, attempt, source)
-        else:
             if outer:
                 outer.answers.append((reply, source, attempt.model or self.model))
             return reply
-        raise failure
+        except Exception as error:
+            failure = as_llm_error(error, attempt, source)
+        raise failure  # outside the handler, so that the server's unredacted words are not its context
 
     def _call_model(self, attempt: Attempt, place: str) -> Reading:
         """Do the work of `call_model` for this client."""
@@ -141,9 +135,9 @@ class ChatClient(ABC):
             else:
                 # The run's encoder leaves the memo while it changes, so that a failure cannot leave half a message.
                 encoder, system = attempt.memo.pop(key, None) or fresh(), attempt.system_prompt
-                if not encoder.extend(attempt.messages):
+                if attempt.messages[: len(encoder.history)] != encoder.history:
                     encoder = fresh()  # the history was pruned or summarised
-                    encoder.extend(attempt.messages)
+                encoder.extend(attempt.messages)
                 attempt.memo[key] = encoder
             if "tools" in options or attempt.request is not None:
                 tools = [encoder.convert_tool(tool) for tool in options.pop("tools", [])]
@@ -155,7 +149,8 @@ class ChatClient(ABC):
             raise LLMError(f"The request is not JSON in OpenAI's chat format, so it was not sent: {problem}") from error
 
 
-BUILT_INS.append(BuiltIn(ChatClient, ChatClient.__call__, ChatClient._call_model, lambda client: (client.model,)))
+BUILT_IN_CALLS[ChatClient.__call__] = ChatClient._call_model
+models_of.register(ChatClient, lambda client: (client.model,))
 
 
 def _merge_extra_body(options: Mapping[str, Any]) -> Json:

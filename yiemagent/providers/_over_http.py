@@ -18,6 +18,7 @@ from ..run import RunContext
 from ._client import ChatClient
 from ._reply_body import is_event_stream, parse_stream, parse_whole
 
+_CHUNKS_FOLLOW = object()
 _MAX_ERROR_BYTES = 2**16
 _MAX_STREAM_BYTES = 4 * MAX_REPLY_BYTES  # each token of a stream comes in an envelope of some 250 bytes
 # Keywords that people bring from other libraries. They would otherwise go to the server as options.
@@ -67,8 +68,8 @@ class HttpChatClient(ChatClient):
         self._needs_key = urlsplit(self._endpoint.name).hostname == urlsplit(self._default_url).hostname
         # Any header that the user gave may be a credential. Its last word leaves out a scheme such as "Bearer".
         private = [value.rpartition(" ")[2] for value in (own.get("authorization", ""), *given.values())]
-        secrets = (key, *private, *self._endpoint.secrets)
-        super().__init__(model, self._endpoint.name, stream=stream, options=options, secrets=secrets)
+        super().__init__(model, self._endpoint.name, stream=stream, options=options)
+        self._source.secrets = (key, *private, *self._endpoint.secrets)
 
     @abstractmethod
     def _path(self, base: str) -> str:
@@ -114,20 +115,38 @@ class HttpChatClient(ChatClient):
     def _send(self, body: bytes, run: RunContext, stream: bool) -> Any:
         if self._needs_key and not self._has_key:
             raise LLMError(f"{self._address} needs a key. {self._key_advice()} For another server, pass base_url=.")
+        exchange = self._exchange(body, run, stream)
+        first = next(exchange)  # once started, the generator closes the reply however it ends
+        return exchange if first is _CHUNKS_FOLLOW else first
+
+    def _exchange(self, body: bytes, run: RunContext, stream: bool) -> Generator[Any, None, None]:
+        """Post the request, and yield either the whole reply, or `_CHUNKS_FOLLOW` and then the chunks of a stream.
+
+        A server that was asked for a stream may answer in one piece after all.
+        """
+        scope = CancelScope(self._timeout, run.signal)
         try:
-            reply = self._endpoint.request(
-                "POST", body=body, headers=self._headers, scope=CancelScope(self._timeout, run.signal)
-            )
-            if stream and reply.status < 300:
-                chunks = self._read_stream(reply)
-                whole = next(chunks)  # once started, the generator closes the reply however it ends
-                return chunks if whole is None else whole[0]
-            with reply:
+            with self._endpoint.request("POST", body=body, headers=self._headers, scope=scope) as reply:
                 if reply.status >= 300:
                     raise self._error_for_status(reply)
-                return parse_whole(reply.read())
-        except (HttpError, BadReply, ReportedFailure) as error:
-            problem = self._to_error(error)
+                pieces, start = reply.chunks(), b""
+                while stream and len(start) < 8 and (piece := next(pieces, b"")):
+                    start = (start + piece).lstrip()
+                if stream and is_event_stream(start, reply.headers.get("content-type", "")):
+                    reply.max_bytes = _MAX_STREAM_BYTES
+                    yield _CHUNKS_FOLLOW
+                    yield from parse_stream(chain([start], pieces))
+                    reply.drain()  # so that the connection can be used again
+                    return
+                whole = parse_whole(b"".join(chain([start], pieces)) if stream else reply.read())
+            yield whole
+            return
+        except HttpError as error:
+            too_slow = isinstance(error, HttpTimeoutError) and error.sent
+            advice = " If the model needs longer, raise the client's timeout." if too_slow else ""
+            problem = LLMError(f"{error}{advice}", retryable=error.transient)
+        except (BadReply, ReportedFailure) as error:
+            problem = to_error(error, self._address, self._source.secrets)
         raise problem  # outside the handler, so that the server's unredacted words are not its context
 
     def _key_advice(self) -> str:
@@ -141,38 +160,7 @@ class HttpChatClient(ChatClient):
             for chunk in reply.chunks():
                 if len(body := body + chunk) > _MAX_ERROR_BYTES:
                     break
-        advice = None
+        advice = ""
         if reply.status == 401 or (reply.status == 403 and not self._has_key):
             advice = f"{'The key was refused' if self._has_key else 'No key was sent'}. {self._key_advice()}"
         return failure(reply.status, reply.headers, body, self._address, self._source.secrets, advice)
-
-    def _to_error(self, error: Exception) -> LLMError:
-        if not isinstance(error, HttpError):
-            return to_error(error, self._address, self._source.secrets)
-        too_slow = isinstance(error, HttpTimeoutError) and error.sent
-        advice = " If the model needs longer, raise the client's timeout." if too_slow else ""
-        return LLMError(f"{error}{advice}", retryable=error.transient)
-
-    def _read_stream(self, reply: Reply) -> Generator[Any, None, None]:
-        """Read the reply to a request for a stream. The first item, which `_send` takes, says what came.
-
-        It is None if the server streams, and the chunks follow. From a server that answered in one piece after all, it
-        is a list that holds that whole reply.
-        """
-        try:
-            with reply:
-                pieces, start = reply.chunks(), b""
-                while len(start) < 8 and (piece := next(pieces, b"")):
-                    start = (start + piece).lstrip()
-                if is_event_stream(start, reply.headers.get("content-type", "")):
-                    reply.max_bytes = _MAX_STREAM_BYTES
-                    yield None
-                    yield from parse_stream(chain([start], pieces))
-                    reply.drain()  # so that the connection can be used again
-                    return
-                whole = parse_whole(b"".join(chain([start], pieces)))
-            yield [whole]
-            return
-        except (HttpError, BadReply, ReportedFailure) as error:
-            problem = self._to_error(error)
-        raise problem  # outside the handler, so that the server's unredacted words are not its context

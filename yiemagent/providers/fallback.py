@@ -7,13 +7,14 @@ from typing import Any
 from .._base.callbacks import with_run
 from .._base.logs import log
 from .._llm.attempt import Attempt
-from .._llm.calling import BUILT_INS, PLAIN_CALL, BuiltIn, built_in_for, call_model, models_of
+from .._llm.calling import BUILT_IN_CALLS, PLAIN_CALL, call_model, models_of
 from .._llm.failures import to_error
 from .._llm.formats.request import Json
 from .._llm.replies.reading import Reading
 from ..errors import ContextOverflowError, LLMError, complaint_of, with_complaint
 from ..models import NO_USAGE, LLMModel
 from ..run import RunContext, raise_if_aborted
+from ._client import ChatClient
 
 
 class Fallback:
@@ -28,7 +29,7 @@ class Fallback:
 
     def __repr__(self) -> str:
         # The repr of a user's callable, such as a `partial`, may show a key.
-        names = [repr(member) if built_in_for(member) else "<callable>" for member in self._members]
+        names = [repr(member) if isinstance(member, _BUILT_IN) else "<callable>" for member in self._members]
         return f"Fallback({', '.join(names)})"
 
     def __call__(self, request: Json, *, run: RunContext | None = None) -> Any:
@@ -54,7 +55,7 @@ class Fallback:
         for position, member in enumerate(self._members):
             attempt.model = model if position == 0 or self._shares_prices(model, member) else None
             # A user's function may change the request, and the next member must not see that.
-            attempt.request = request if request is None or built_in_for(member) else copy.deepcopy(request)
+            attempt.request = request if request is None or isinstance(member, _BUILT_IN) else copy.deepcopy(request)
             try:
                 return (yield from call_model(member, attempt, f"{place}/{position}" if position else place))
             except LLMError as error:
@@ -74,7 +75,9 @@ class Fallback:
         return all(own is None or own.id == model.id for own in models_of(member))
 
 
-BUILT_INS.append(BuiltIn(Fallback, Fallback.__call__, Fallback._call_model, Fallback._models))
+_BUILT_IN = (ChatClient, Fallback)
+BUILT_IN_CALLS[Fallback.__call__] = Fallback._call_model
+models_of.register(Fallback, Fallback._models)
 
 
 def _all_failed(errors: list[LLMError]) -> LLMError:
@@ -84,10 +87,9 @@ def _all_failed(errors: list[LLMError]) -> LLMError:
     message = "Every model failed. " + " ".join(f"({number}) {error}" for number, error in enumerate(errors, 1))
     overflows = [error for error in errors if isinstance(error, ContextOverflowError)]
     transient = [error for error in errors if error.retryable]
-    failure: LLMError
     if overflows:
         chosen: LLMError = max(overflows, key=lambda error: complaint_of(error).window or 0)
-        failure = with_complaint(ContextOverflowError(message, status=chosen.status), complaint_of(chosen))
+        failure: LLMError = with_complaint(ContextOverflowError(message, status=chosen.status), complaint_of(chosen))
     else:
         chosen = min(transient, key=lambda error: error.retry_after or 0) if transient else errors[-1]
         failure = LLMError(message, status=chosen.status, retryable=chosen.retryable, retry_after=chosen.retry_after)

@@ -8,7 +8,6 @@ from .request import Json, blocks_of
 
 _DEFAULT_MAX_TOKENS = 8192
 _VALID_ID = re.compile(r"[A-Za-z0-9_-]+")
-_TOOL_CHOICES = {"auto": "auto", "none": "none", "required": "any", "any": "any"}
 
 
 class AnthropicEncoder(Encoder):
@@ -89,7 +88,7 @@ class AnthropicEncoder(Encoder):
 
 def _tool_choice(choice: Any) -> Any:
     if isinstance(choice, str):
-        return {"type": _TOOL_CHOICES.get(choice, choice)}
+        return {"type": "any" if choice == "required" else choice}
     if isinstance(choice, dict) and choice.get("type") == "function":
         return {"type": "tool", "name": choice["function"]["name"]}
     return choice

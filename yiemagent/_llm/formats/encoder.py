@@ -3,6 +3,7 @@
 import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from ..._base.jsonable import from_json, refuse_nan, to_compact_json
@@ -43,16 +44,12 @@ class Encoder(ABC):
         self._wire_ids: dict[str, list[str]] = {}
         self._used_ids: set[str] = set()
 
-    def extend(self, messages: tuple[Message, ...]) -> bool:
-        """Convert what `messages` adds. False if they do not begin with those that were converted before."""
-        known = len(self.history)
-        if messages[:known] != self.history:
-            return False
-        for message in messages[known:]:
+    def extend(self, messages: tuple[Message, ...]) -> None:
+        """Convert what `messages` adds. They must begin with `history`."""
+        for message in messages[len(self.history) :]:
             if entry := format_message(message):
                 self._add_from(entry, message)
         self.history = messages
-        return True
 
     def add_entries(self, entries: list[Json], history: tuple[Message, ...]) -> Any:
         """Convert the entries of a request that user code made, and return its system prompt."""
@@ -109,12 +106,10 @@ class Encoder(ABC):
     @staticmethod
     def _arguments(given: Any) -> tuple[str, Json]:
         """An earlier call's arguments, as text and as an object. llama.cpp answers 500 unless they are an object."""
-        try:
+        with suppress(ValueError):
             text = given if isinstance(given, str) else to_compact_json(given)
             if isinstance(value := from_json(text, parse_constant=refuse_nan), dict):
                 return text, value
-        except ValueError:
-            pass
         return "{}", {}
 
     @staticmethod

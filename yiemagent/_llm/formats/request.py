@@ -8,16 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from ..._base.jsonable import from_json, to_json
-from ...messages import (
-    AgentToolCall,
-    AssistantMessage,
-    Content,
-    ImageContent,
-    Message,
-    TextContent,
-    ToolResultMessage,
-    calls_of,
-)
+from ...messages import AgentToolCall, AssistantMessage, ImageContent, Message, TextContent, ToolResultMessage, calls_of
 from ...models import ToolSpec, derived
 
 Json = dict[str, Any]
@@ -45,11 +36,11 @@ def format_request(
 def format_message(message: Message) -> Json | None:
     """A message as an entry. None for an assistant message that says nothing, which some servers refuse."""
     if isinstance(message, ToolResultMessage):
-        return {"role": "tool", "tool_call_id": message.tool_call_id, "content": _blocks(message.content)}
+        return {"role": "tool", "tool_call_id": message.tool_call_id, "content": _blocks(message)}
     if calls := calls_of(message):
         tool_calls = [format_call(call) for call in calls]
         return {"role": "assistant", "content": message.text or None, "tool_calls": tool_calls}
-    blocks = _blocks(message.content)
+    blocks = _blocks(message)
     if isinstance(message, AssistantMessage) and not any(block.get("text", "image").strip() for block in blocks):
         return None
     return {"role": message.role, "content": blocks}
@@ -59,9 +50,9 @@ def _text_block(text: str) -> Json:
     return {"type": "text", "text": text}
 
 
-def _blocks(content: Iterable[Content]) -> list[Json]:
+def _blocks(message: Message) -> list[Json]:
     blocks = []
-    for block in content:
+    for block in message.content:
         if isinstance(block, TextContent):
             blocks.append(_text_block(block.text))
         elif isinstance(block, ImageContent):

@@ -1,11 +1,10 @@
 """A call's name and arguments as a model wrote them. Only what has one reading is repaired."""
 
-import math
 import re
 from collections.abc import Container
 from typing import Any
 
-from ..._base.jsonable import TooDeepError, from_json, to_json, to_jsonable
+from ..._base.jsonable import TooDeepError, from_json, nests_deeper, to_compact_json, to_json, to_jsonable
 from ...limits import MAX_NESTING
 
 _TOO_DEEP = f"they are nested more than {MAX_NESTING} levels deep"
@@ -37,13 +36,19 @@ def read_arguments(given: Any) -> dict[str, Any]:
         return {}
     if not isinstance(value, dict):
         raise ValueError("they must be one JSON object, with the parameters' names as its keys")
-    _check_depth_and_numbers(value)
-    if value is not given:
-        return value
     try:
-        return dict(to_jsonable(value))
+        arguments = dict(to_jsonable(value)) if value is given else value
     except TypeError:
         raise ValueError("they hold a value that is not JSON") from None
+    except ValueError:  # too deep to write, or a value that contains itself
+        raise ValueError(_TOO_DEEP) from None
+    if nests_deeper(arguments, MAX_NESTING):
+        raise ValueError(_TOO_DEEP)
+    try:
+        to_compact_json(arguments)
+    except ValueError:
+        raise ValueError("they hold NaN or an infinite number, which JSON does not allow") from None
+    return arguments
 
 
 def _parse(text: str) -> Any:
@@ -69,19 +74,3 @@ def _mend(slip: re.Match[str]) -> str:
     if slip["single"] is not None:
         return to_json(slip["single"])
     return slip["string"] or {"True": "true", "False": "false", "None": "null"}.get(slip["python"], "")
-
-
-def _check_depth_and_numbers(arguments: dict[str, Any]) -> None:
-    level: list[Any] = [arguments]
-    for _ in range(MAX_NESTING):
-        below = {}  # by identity, so that a value that contains itself cannot multiply
-        for container in level:
-            for value in container.values() if isinstance(container, dict) else container:
-                if isinstance(value, dict | list | tuple):
-                    below[id(value)] = value
-                elif isinstance(value, float) and not math.isfinite(value):
-                    raise ValueError("they hold NaN or an infinite number, which JSON does not allow")
-        if not below:
-            return
-        level = list(below.values())
-    raise ValueError(_TOO_DEEP)

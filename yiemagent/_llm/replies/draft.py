@@ -4,13 +4,12 @@ import re
 from itertools import pairwise
 from typing import Any
 
-from attrs import define, field
+from attrs import asdict, define, field
 
 from ...limits import MAX_REPLY_BYTES
 from ...models import LLMUsage
 from ..failures import BadReply, ReportedFailure
 from ..formats.request import Json
-from .shapes import dump_sdk_object
 
 # The finish reasons that mean a token limit was reached, and those that mean nothing went wrong.
 CUT_OFF = ("length", "max_tokens", "max_output_tokens", "model_length", "model_context_window_exceeded")
@@ -19,6 +18,33 @@ USUAL_FINISHES = ("stop", "tool_calls", "")
 _CACHE_READ_NAMES = ("cached_tokens", "prompt_cache_hit_tokens", "cache_read_tokens", "cacheReadTokens")
 # An escape, a quotation mark or a brace: all that decides where a JSON object ends.
 _STRUCTURE = re.compile(r'\\.?|["{}]', re.DOTALL)
+
+
+def dump_sdk_object(value: Any) -> Any:
+    """An SDK's object as a dict, and anything else as it is."""
+    return value.model_dump() if hasattr(value, "model_dump") else value
+
+
+def as_dict(value: Any, what: str) -> Json:
+    """`value` if it is a JSON object. Here and in the next two checks, `what` names it in the error."""
+    if not isinstance(value := dump_sdk_object(value), dict):
+        raise BadReply(f"sent {what} that is not an object", value)
+    return value
+
+
+def as_list(value: Any, what: str) -> list[Any]:
+    """A list as it is, null as an empty one, and a lone object as a list of one."""
+    if value is None or isinstance(value, list | tuple):
+        return list(value or ())
+    if not isinstance(value, dict):
+        raise BadReply(f"sent {what} that are not a list", value)
+    return [value] if value else []
+
+
+def as_text(value: Any, what: str = "text") -> str:
+    if value is not None and not isinstance(value, str):
+        raise BadReply(f"sent {what} that is not a string", value)
+    return value or ""
 
 
 def join_surrogates(text: str) -> str:
@@ -77,28 +103,23 @@ class DraftCall:
     opaque: Json = field(factory=dict)
     error: str | None = None
     # In a stream:
-    fragments: Fragments | None = None
+    fragments: Fragments = field(factory=Fragments)
     index: object = None
     ids_vary: bool = False  # the server gives each fragment a new one
 
     def written(self) -> Any:
         """The arguments so far, as text or as a parsed value."""
-        return self.fragments.text() if self.fragments else self.arguments
-
-    def add(self, text: str) -> None:
-        if text:
-            self.fragments = self.fragments or Fragments()
-            self.fragments.parts.append(text)
+        return self.fragments.text() if self.fragments.parts else self.arguments
 
     def is_empty(self) -> bool:
-        return not (self.fragments or self.arguments)
+        return not (self.fragments.parts or self.arguments)
 
     def is_whole(self) -> bool:
-        return self.fragments.is_whole() if self.fragments else self.arguments is not None
+        return self.fragments.is_whole() if self.fragments.parts else self.arguments is not None
 
     def is_placeholder(self) -> bool:
         """Whether all that has come is the `{}` that some servers send ahead of the real arguments."""
-        return self.fragments is not None and self.fragments.parts == ["{}"]
+        return self.fragments.parts == ["{}"]
 
 
 @define
@@ -164,12 +185,7 @@ class Draft:
     def count(self, usage: Any) -> None:
         """Streams report running totals, some of them in parts, so a later figure replaces an earlier one."""
         if usage and isinstance(usage, LLMUsage):
-            usage = {
-                "prompt_tokens": usage.input_tokens,
-                "completion_tokens": usage.output_tokens,
-                "cache_read_tokens": usage.cache_read_tokens,
-                "cache_write_tokens": usage.cache_write_tokens,
-            }
+            usage = asdict(usage)
         if usage and isinstance(usage := dump_sdk_object(usage), dict):
             self.counts.update({name: value for name, value in usage.items() if value})
 

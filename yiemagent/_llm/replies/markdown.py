@@ -40,10 +40,6 @@ class QuoteTracker:
         line = self._line + rest
         self._line = line if len(line) <= 80 else line[:8] + line[-72:]
 
-    def after_call(self) -> None:
-        """What follows a call counts as the start of a line."""
-        self._line = ""
-
     def _is_meant(self, token: str) -> bool:
         """Whether `token` is a tag that is not quoted, to judge by what stands before it on its line."""
         before = self._line

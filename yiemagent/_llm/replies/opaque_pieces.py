@@ -50,18 +50,18 @@ def _join_details(parts: list[Any]) -> list[Any]:
     """
     groups: list[list[Any]] = []
     for part in parts:
-        last = groups[-1][-1] if groups else None
-        if (
-            isinstance(part, dict)
-            and isinstance(last, dict)
-            and part.get("type") in ("text", "thinking", "reasoning.text", "reasoning.summary")
-            and (part.get("type"), part.get("index")) == (last.get("type"), last.get("index"))
-            and not last.get("signature")
-        ):
+        if groups and _continues(groups[-1][-1], part):
             groups[-1].append(part)
         else:
             groups.append([part])
     return [group[0] if len(group) == 1 else _merge_parts(group) for group in groups]
+
+
+def _continues(last: Any, part: Any) -> bool:
+    if not isinstance(last, dict) or not isinstance(part, dict) or last.get("signature"):
+        return False
+    alike = (part.get("type"), part.get("index")) == (last.get("type"), last.get("index"))
+    return alike and part.get("type") in ("text", "thinking", "reasoning.text", "reasoning.summary")
 
 
 def _merge_parts(group: list[Json]) -> Json:

@@ -9,26 +9,17 @@ from typing import Any
 
 from attrs import define, evolve, field
 
+from ... import messages
 from ..._base.jsonable import to_jsonable
 from ..._base.logs import log
 from ...limits import MAX_BATCH_CALLS
-from ...messages import (
-    AgentToolCall,
-    AssistantMessage,
-    AssistantMessageToolCall,
-    Content,
-    ImageContent,
-    ReasoningContent,
-    TextContent,
-    ToolResultMessage,
-    calls_of,
-)
+from ...messages import AssistantMessage, calls_of
 from ...run import raise_if_aborted
 from ..attempt import Attempt
 from ..failures import BadReply
 from ..opaque import REASONING_FIELDS
 from .arguments import read_arguments, read_name
-from .draft import CUT_OFF, USUAL_FINISHES, Choice, Draft, DraftCall
+from .draft import CUT_OFF, Choice, Draft, DraftCall
 from .opaque_pieces import join_opaque
 from .stream import order_calls, read_chunk
 from .think_tags import Delta, TextReader
@@ -130,7 +121,8 @@ def _read_message(message: AssistantMessage, draft: Draft) -> None:
     draft.read_envelope({name: getattr(message, name) for name in beside_content})
     choice = draft.choice()
     choice.finish = message.stop_reason
-    choice.say("\n".join(part.text for part in message.content if isinstance(part, ReasoningContent)), reasoning=True)
+    thoughts = [part.text for part in message.content if isinstance(part, messages.ReasoningContent)]
+    choice.say("\n".join(thoughts), reasoning=True)
     choice.say(message.text)
     for call in calls_of(message):
         choice.calls.append(DraftCall(call.id, call.name, call.arguments, to_jsonable(call.opaque), call.error))
@@ -140,7 +132,7 @@ def _with_extras_of(given: AssistantMessage, message: AssistantMessage) -> Assis
     """`message`, with the parts of the user's own message that a draft has no place for."""
     return evolve(
         message,
-        content=(*message.content, *(part for part in given.content if isinstance(part, ImageContent))),
+        content=(*message.content, *(part for part in given.content if isinstance(part, messages.ImageContent))),
         metadata=to_jsonable(given.metadata),
         opaque=to_jsonable(given.opaque),
         origin=given.origin or message.origin,
@@ -167,8 +159,6 @@ def _one_choice(draft: Draft, attempt: Attempt) -> Choice:
 
 def _stop_reason(choice: Choice) -> str:
     finish = choice.finish
-    if finish in USUAL_FINISHES and not choice.refused:
-        return "end_turn"
     if finish in CUT_OFF:
         return "length"
     if choice.refused or finish.startswith(_REFUSED):
@@ -185,8 +175,7 @@ def _to_message(draft: Draft, reader: TextReader, attempt: Attempt, source: Sour
     if choice.unread:
         reader.think("".join([text for is_reasoning, text in choice.unread if is_reasoning]))
         reader.feed("".join([text for is_reasoning, text in choice.unread if not is_reasoning]), last=True)
-    if draft.streamed:
-        order_calls(choice.calls)
+    order_calls(choice.calls)
     calls = _to_calls(choice.calls, attempt, stop_reason)
     # Calls in the text count only if the server parsed none. Otherwise their repeats are just cut out.
     leaked = reader.finish((lambda call: _repeats(call, calls)) if calls else None)
@@ -197,21 +186,17 @@ def _to_message(draft: Draft, reader: TextReader, attempt: Attempt, source: Sour
     # A reply that was cut off may have ended before its `</think>`, and so teaches nothing.
     if stop_reason != "length":
         source.begins_in_thought = reader.began_in_thought
-    content: list[Content] = [part for part in (ReasoningContent(reasoning), TextContent(text)) if part.text]
+    content = [part for part in (messages.ReasoningContent(reasoning), messages.TextContent(text)) if part.text]
     opaque = join_opaque(choice, streamed=draft.streamed)
-    if not calls and not (attempt.messages and isinstance(attempt.messages[-1], ToolResultMessage)):
+    if not calls and not (attempt.messages and isinstance(attempt.messages[-1], messages.ToolResultMessage)):
         # Plain reasoning is wanted back only from exchanges with calls. Elsewhere it would just fill the window.
         opaque = {name: value for name, value in opaque.items() if name not in REASONING_FIELDS}
-    facts: dict[str, Any] = {
-        "api": draft.labels.get("api") or source.api,
-        "provider": draft.labels.get("provider") or (attempt.model.provider if attempt.model else ""),
-        "model": draft.labels.get("model") or (attempt.model.id if attempt.model else ""),
-        "usage": draft.usage(),
-        "origin": source.origin,
-        "opaque": opaque,
-    }
+    facts: dict[str, Any] = {"api": source.api, "usage": draft.usage(), "origin": source.origin, "opaque": opaque}
+    if attempt.model:
+        facts |= {"provider": attempt.model.provider, "model": attempt.model.id}
+    facts |= draft.labels  # what the server says of itself counts for more
     if calls:
-        return AssistantMessageToolCall(content, tool_calls=calls, **facts)
+        return messages.AssistantMessageToolCall(content, tool_calls=calls, **facts)
     return AssistantMessage(content, stop_reason=stop_reason, **facts)
 
 
@@ -225,7 +210,7 @@ def _empty_reply_error(stop_reason: str, reasoning: str) -> BadReply:
     return BadReply("sent an empty reply. Some servers do so when the prompt does not fit their window", retryable=True)
 
 
-def _repeats(leaked: DraftCall, calls: list[AgentToolCall]) -> bool:
+def _repeats(leaked: DraftCall, calls: list[messages.AgentToolCall]) -> bool:
     """Whether a call found in the text is one that the server also parsed."""
     with suppress(ValueError):
         arguments = read_arguments(leaked.arguments)
@@ -233,7 +218,7 @@ def _repeats(leaked: DraftCall, calls: list[AgentToolCall]) -> bool:
     return False
 
 
-def _to_calls(drafts: list[DraftCall], attempt: Attempt, stop_reason: str) -> list[AgentToolCall]:
+def _to_calls(drafts: list[DraftCall], attempt: Attempt, stop_reason: str) -> list[messages.AgentToolCall]:
     """The finished calls, each with an id of its own. One that must not run carries an error for the model."""
     calls = []
     ids = set()
@@ -249,7 +234,7 @@ def _to_calls(drafts: list[DraftCall], attempt: Attempt, stop_reason: str) -> li
         call_id = draft.id if draft.id.strip() and draft.id.isprintable() and draft.id not in ids else new_call_id()
         ids.add(call_id)
         name = read_name(draft.name, attempt.tools)
-        calls.append(AgentToolCall(call_id, name, arguments, error=error, opaque=draft.opaque))
+        calls.append(messages.AgentToolCall(call_id, name, arguments, error=error, opaque=draft.opaque))
     return calls
 
 

@@ -8,11 +8,9 @@ weigh all three, and whether the arguments so far are a whole object.
 from operator import attrgetter
 from typing import Any
 
-from ..failures import BadReply, ReportedFailure
 from ..formats.request import Json
-from .draft import Choice, Draft, DraftCall
-from .shapes import as_dict, as_list, as_text, dump_sdk_object
-from .whole import read_block, read_call, read_finish, read_words
+from .draft import Choice, Draft, DraftCall, Fragments, as_dict, as_list, as_text
+from .whole import open_envelope, read_block, read_call, read_finish, read_words
 
 _ANTHROPIC_EVENTS = ("message_", "content_block_", "ping")
 _NOT_YET = (None, "", "null")
@@ -21,15 +19,8 @@ _CALL_SIZE = 64  # so that a stream of endless empty calls also meets the size c
 
 def read_chunk(chunk: Any, draft: Draft) -> None:
     draft.streamed = True
-    chunk = dump_sdk_object(chunk)
-    if isinstance(chunk, str):
-        draft.choice().say(chunk)
+    if (chunk := open_envelope(chunk, draft, "streamed something that is not a chunk of a chat reply")) is None:
         return
-    if isinstance(chunk, list) and chunk and isinstance(chunk[0], dict) and chunk[0].get("error"):
-        raise ReportedFailure(chunk[0])  # Gemini wraps its error in a list
-    if not isinstance(chunk, dict):
-        raise BadReply("streamed something that is not a chunk of a chat reply", chunk)
-    draft.read_envelope(chunk)
     if "choices" in chunk:
         for given in as_list(chunk["choices"], "choices"):
             _read_delta(as_dict(given, "a choice"), draft)
@@ -63,9 +54,8 @@ def _read_delta(given: Json, draft: Draft) -> None:
         return
     read_words(delta := as_dict(delta, "a delta"), choice)
     choice.by_delta = choice.by_delta or bool(given.get("delta") and (choice.has_text or delta.get("tool_calls")))
-    if fragments := delta.get("tool_calls") or delta.get("function_call"):
-        for fragment in as_list(fragments, "tool calls"):
-            _join_call(as_dict(fragment, "a tool call"), choice, draft)
+    for fragment in as_list(delta.get("tool_calls") or delta.get("function_call") or None, "tool calls"):
+        _join_call(as_dict(fragment, "a tool call"), choice, draft)
 
 
 def _join_call(fragment: Json, choice: Choice, draft: Draft) -> None:
@@ -139,10 +129,11 @@ def _starts_arguments(arguments: Any) -> bool:
 
 def _add_arguments(call: DraftCall, text: str) -> None:
     if call.is_placeholder() and text.strip():
-        call.fragments = None
+        call.fragments = Fragments()
     elif text.startswith("{") and call.is_whole() and (text == "{}" or text == call.written()):
         return  # said once more at the end
-    call.add(text)
+    if text:
+        call.fragments.parts.append(text)
 
 
 def order_calls(calls: list[DraftCall]) -> None:
@@ -172,5 +163,5 @@ def _read_anthropic_event(kind: str, event: Json, draft: Draft) -> None:
         if delta.get("type") in ("thinking_delta", "signature_delta"):
             choice.keep("content", {name: as_text(delta.get(name)) for name in ("type", "thinking", "signature")})
         if (text := as_text(delta.get("partial_json"), "arguments")) and index in choice.by_index:
-            choice.by_index[index].add(text)
+            choice.by_index[index].fragments.parts.append(text)
             draft.grow(len(text))

@@ -216,9 +216,7 @@ class TextReader:
             calls, end = read_leaked(text, token.start(), self._tools) if token[0] in OPENERS else ([], 0)
             if calls:
                 spans.append((token.start(), end, calls))
-                self._quotes.after_call()
-            else:
-                self._quotes.skip(token[0])
+            self._quotes.skip("\n" if calls else token[0])  # what follows a call counts as the start of a line
             at = max(end, token.end())
         if spans and not self._are_meant(text, spans[0][0], spans[-1][1]):
             spans = []

@@ -6,23 +6,32 @@ from ..._base.jsonable import to_jsonable
 from ..failures import BadReply, ReportedFailure
 from ..formats.request import Json
 from ..opaque import CALL_FIELDS, REASONING_FIELDS, SEALED_FIELDS
-from .draft import CUT_OFF, USUAL_FINISHES, Choice, Draft, DraftCall
-from .shapes import as_dict, as_list, as_text, dump_sdk_object
+from .draft import CUT_OFF, USUAL_FINISHES, Choice, Draft, DraftCall, as_dict, as_list, as_text, dump_sdk_object
 
 _MESSAGE_KEYS = ("content", "tool_calls", "function_call", "refusal")
 
 
+def open_envelope(given: Any, draft: Draft, problem: str) -> Json | None:
+    """A reply or a chunk as a dict, once its usage and any failure are read. `problem` is the complaint if it is none.
+
+    Plain text goes straight into the draft, and gives None.
+    """
+    given = dump_sdk_object(given)
+    if isinstance(given, str):
+        draft.choice().say(given)
+        return None
+    if isinstance(given, list) and given and isinstance(given[0], dict) and given[0].get("error"):
+        raise ReportedFailure(given[0])  # Gemini wraps its error in a list
+    if not isinstance(given, dict):
+        raise BadReply(problem, given)
+    draft.read_envelope(given)
+    return given
+
+
 def read_reply(reply: Any, draft: Draft) -> None:
     """Read plain text, a chat completion, or a lone message such as Anthropic's and Ollama's."""
-    reply = dump_sdk_object(reply)
-    if isinstance(reply, str):
-        draft.choice().say(reply)
+    if (reply := open_envelope(reply, draft, "returned something that is not a chat reply")) is None:
         return
-    if isinstance(reply, list) and reply and isinstance(reply[0], dict) and reply[0].get("error"):
-        raise ReportedFailure(reply[0])  # Gemini wraps its error in a list
-    if not isinstance(reply, dict):
-        raise BadReply("returned something that is not a chat reply", reply)
-    draft.read_envelope(reply)
     if "choices" in reply:
         for position, given in enumerate(as_list(reply["choices"], "choices")):
             read_choice(as_dict(given, "a choice"), draft.choice(position))
@@ -75,14 +84,10 @@ def read_words(message: Json, choice: Choice) -> None:
                 texts = [part.get("text") or part.get("summary") for part in sealed if isinstance(part, dict)]
                 choice.say("".join(text for text in texts if isinstance(text, str)), reasoning=True)
     content = message.get("content")
-    if isinstance(content, str):
-        choice.say(content)
-    elif content is not None:
-        for block in as_list(content, "content blocks"):
-            read_block(block, choice)
+    for block in [content] if isinstance(content, str) else as_list(content, "content blocks"):
+        read_block(block, choice)
     if refusal := message.get("refusal"):
-        choice.refused = True
-        choice.say(as_text(refusal, "a refusal"))
+        read_block({"type": "refusal", "refusal": refusal}, choice)
 
 
 def read_block(block: Any, choice: Choice) -> None:
