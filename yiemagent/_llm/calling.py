@@ -66,7 +66,7 @@ def call_model(llm_call: Callable[..., Any], attempt: Attempt, place: str = "") 
     """
     attempt.usage = NO_USAGE
     raise_if_aborted(attempt.run.signal)
-    call = BUILT_IN_CALLS.get(type(llm_call).__call__, _call_plain)
+    call: Callable[..., Reading] = BUILT_IN_CALLS.get(type(llm_call).__call__, _call_plain)
     return (yield from call(llm_call, attempt, place))
 
 

@@ -1,4 +1,10 @@
-"""Fitting a request to the model's window."""
+"""Fits a request to the model's window, by leaving out what is oldest. The history itself is never changed.
+
+An exchange is a user's message and all that follows it, up to the next one. A batch is a reply with tool calls, and
+their results. Whole exchanges are left out first. Only if the newest alone is too large is it shrunk inside.
+
+We have no tokenizer, so sizes are guessed, and each reply's count of input tokens corrects the guess.
+"""
 
 from bisect import bisect_left
 from collections.abc import Mapping
@@ -20,8 +26,9 @@ _IMAGE_UNITS = 800
 _AFTER_A_CUT = 0.6
 # After an overflow, the next request is at most this share of the one that failed.
 _AFTER_AN_OVERFLOW = 0.8
+# The share of the room that is used, as our sizes are only guesses.
 _MARGIN = 0.95
-_TELLING_UNITS = 150
+_LEAST_UNITS_TO_LEARN_FROM = 150
 
 _LEFT_OUT = "[This result was left out to fit the context window.]"
 _CUT = "\n[The rest was cut to fit the context window.]"
@@ -35,6 +42,7 @@ def text_units(text: str) -> int:
 
 
 def message_units(message: Message) -> int:
+    """The size of a message as it is sent, with its calls and the markup around it."""
     units = _MESSAGE_UNITS
     calls = calls_of(message)
     for block in message.content:
@@ -58,36 +66,46 @@ class WindowFacts:
     model: str = ""
     stated: int | None = None  # the window in tokens, as the server gave it in an error
     ceiling: int | None = None  # in units: a request somewhat larger than this overflowed
-    ratio: float = 1.0
+    ratio: float = 1.0  # the model's tokens for each of our units
     first_kept: datetime | None = None  # the timestamp of the first message that is still sent
 
     def uncut(self) -> "WindowFacts":
-        """After a rewind. The ceiling goes too: it was a guess, and costs one request to learn again."""
+        """These facts without the cut, for after a rewind.
+
+        The ceiling goes too: it was a guess, and costs one request to learn again.
+        """
         return evolve(self, first_kept=None, ceiling=None)
 
 
 class Window:
-    """Fits the requests of one run. `facts` holds only what a reply has borne out."""
+    """Fits the requests of one run. Only the run's thread uses it.
+
+    The loop calls `fit` before each request, and then `replied` or, if the request failed, `shrink`. Requests are
+    fitted by `_trial`, which holds our latest guesses. They become `facts`, to be stored, once a reply bears them out.
+    """
 
     def __init__(self, facts: WindowFacts | None, model: LLMModel | None, reply_tokens: object = None) -> None:
         name = model.id if model else ""
         self.facts = self._trial = facts if facts and facts.model == name else WindowFacts(name)
-        self._declared = model.context_window if model else None
+        self._declared_tokens = model.context_window if model else None
         self._reply_tokens = reply_tokens if isinstance(reply_tokens, int) else model and model.max_tokens
+        # What `_measure` has seen, so that each message and each set of tools is sized once.
         self._messages: tuple[Message, ...] = ()
-        self._sums = [0]
-        self._starts: list[int] = []
-        self._tools: tuple[Mapping[str, ToolSpec] | None, int] = (None, 0)
-        self._first = 0
-        # Inside the current exchange: results before `_blanked` are left out, and whole batches before `_dropped`.
-        self._blanked = self._dropped = 0
-        self._sent: int | None = None
+        self._units_before = [0]  # for each position, the size of all before it; the last is the total
+        self._exchange_starts: list[int] = []
+        self._measured_tools: tuple[Mapping[str, ToolSpec] | None, int] = (None, 0)
+        self._kept_from = 0  # the position of the first message that is still sent
+        # Positions inside the current exchange. Results before the first are replaced by a note, and batches before
+        # the second are left out whole.
+        self._blanked_to = self._dropped_to = 0
+        self._sent_units: int | None = None  # the size of the last request, if it was measured
 
-    def _tokens(self) -> int | None:
-        return min(filter(None, (self._declared, self._trial.stated)), default=None)
+    def _window_tokens(self) -> int | None:
+        return min(filter(None, (self._declared_tokens, self._trial.stated)), default=None)
 
     def _budget(self) -> int | None:
-        tokens, ceiling = self._tokens(), self._trial.ceiling
+        """The units that a request may take, leaving room for the reply. None if no limit is known."""
+        tokens, ceiling = self._window_tokens(), self._trial.ceiling
         if tokens is None:
             return ceiling
         room = tokens - min(self._reply_tokens or min(tokens // 8, 8192), tokens // 2)
@@ -98,23 +116,26 @@ class Window:
         if (budget := self._budget()) is None:
             return context.messages
         fixed = self._measure(context)
-        messages, sums, room = context.messages, self._sums, budget - fixed
-        newest = self._starts[-1] if self._starts else 0
-        low = min(int(budget * _AFTER_A_CUT) - fixed if fixed < budget // 2 else int(room * _AFTER_A_CUT), room)
-        first = 0 if sums[-1] <= low else self._first
+        messages, sums, room = context.messages, self._units_before, budget - fixed
+        newest = self._exchange_starts[-1] if self._exchange_starts else 0
+        # What a cut brings the messages down to. If the fixed part is large, it is a share of the room that is left.
+        target = min(int(budget * _AFTER_A_CUT) - fixed if fixed < budget // 2 else int(room * _AFTER_A_CUT), room)
+        # The last cut stays, for the prompt cache, unless all fits with ease or the rest has outgrown the room.
+        first = 0 if sums[-1] <= target else self._kept_from
         if sums[-1] - sums[first] > room:
-            fitting = bisect_left(self._starts, sums[-1] - low, key=sums.__getitem__)
-            first = self._starts[fitting] if fitting < len(self._starts) else newest
-        if first != self._first or first == 0:
-            self._first = first
+            fitting = bisect_left(self._exchange_starts, sums[-1] - target, key=sums.__getitem__)
+            first = self._exchange_starts[fitting] if fitting < len(self._exchange_starts) else newest
+        if first != self._kept_from or first == 0:
+            self._kept_from = first
             self._trial = evolve(self._trial, first_kept=messages[first].timestamp if first else None)
         kept, units = messages[first:], sums[-1] - sums[first]
         if units > room:
-            kept = self._thin(kept, room, low)
+            kept = self._shrink_exchange(kept, room, target)
             units = sum(map(message_units, kept))
-        self._sent = fixed + units
+        self._sent_units = fixed + units
         # Refuse only by the kinder estimate. In doubt the server decides, and its count corrects ours.
-        if (tokens := self._tokens()) and (estimate := round(self._sent * min(self._trial.ratio, 1))) > tokens:
+        estimate = round(self._sent_units * min(self._trial.ratio, 1))
+        if (tokens := self._window_tokens()) and estimate > tokens:
             raise ContextOverflowError(
                 f"The newest message, the system prompt and the tools take about {estimate:,} tokens, and the model's "
                 f"window has {tokens:,}. Send a shorter message, offer fewer tools, or use a larger model."
@@ -125,70 +146,79 @@ class Window:
         """Size the messages that are new since the last turn, and return the units that no cut can remove."""
         messages, known = context.messages, len(self._messages)
         if not known or messages[:known] != self._messages:
-            known, self._sums, self._starts, self._blanked, self._dropped = 0, [0], [], 0, 0
-        self._sums[-1:] = accumulate(map(message_units, messages[known:]), initial=self._sums[-1])
+            # This is the first turn, or the history has changed, so all is measured anew.
+            known, self._units_before, self._exchange_starts, self._blanked_to, self._dropped_to = 0, [0], [], 0, 0
+        self._units_before[-1:] = accumulate(map(message_units, messages[known:]), initial=self._units_before[-1])
         if starts := [at for at in range(known, len(messages)) if isinstance(messages[at], UserMessage)]:
-            self._starts += starts
-            self._blanked = self._dropped = 0
-        if not known:
-            self._first = next((at for at in starts if messages[at].timestamp == self._trial.first_kept), 0)
+            self._exchange_starts += starts
+            self._blanked_to = self._dropped_to = 0
+        if not known:  # find the stored cut again
+            self._kept_from = next((at for at in starts if messages[at].timestamp == self._trial.first_kept), 0)
         self._messages = messages
-        if self._tools[0] is not context.tools:
-            self._tools = context.tools, sum(derived(tool, _tool_units) for tool in context.tools.values())
-        return self._tools[1] + text_units(context.system_prompt) + _MESSAGE_UNITS
+        if self._measured_tools[0] is not context.tools:
+            self._measured_tools = context.tools, sum(derived(tool, _tool_units) for tool in context.tools.values())
+        return self._measured_tools[1] + text_units(context.system_prompt) + _MESSAGE_UNITS
 
-    def _thin(self, exchange: tuple[Message, ...], room: int, low: int) -> tuple[Message, ...]:
-        """Shrink one exchange: its old results first, then its old batches, and last the newest results."""
+    def _shrink_exchange(self, exchange: tuple[Message, ...], room: int, target: int) -> tuple[Message, ...]:
+        """Shrink one exchange: its old results first, then its old batches, and last the newest results.
+
+        It must fit `room`. A step that is needed at all goes on down to `target`, so that later turns can add to it.
+        """
         batches = [at for at, message in enumerate(exchange) if calls_of(message)]
         if not batches:
             return exchange
         head, newest = batches[0], batches[-1]
-        now = [_blank(message) if at < self._blanked else message for at, message in enumerate(exchange)]
-        units = [0 if head <= at < self._dropped else message_units(message) for at, message in enumerate(now)]
+        shrunk = [_blank(message) if at < self._blanked_to else message for at, message in enumerate(exchange)]
+        units = [0 if head <= at < self._dropped_to else message_units(message) for at, message in enumerate(shrunk)]
         if (total := sum(units)) > room:
-            for at in range(max(self._blanked, head), newest):
-                if total > low:
-                    now[at], self._blanked = _blank(now[at]), at + 1
-                    total -= units[at] - (smaller := message_units(now[at]))
+            for at in range(max(self._blanked_to, head), newest):
+                if total > target:
+                    shrunk[at], self._blanked_to = _blank(shrunk[at]), at + 1
+                    total -= units[at] - (smaller := message_units(shrunk[at]))
                     units[at] = smaller
             for end in batches[1:] if total > room else ():
-                if total > low and end > self._dropped:
-                    total -= sum(units[max(self._dropped, head) : end])
-                    self._dropped = end
+                if total > target and end > self._dropped_to:
+                    total -= sum(units[max(self._dropped_to, head) : end])
+                    self._dropped_to = end
         if total > room:
-            results = [at for at in range(newest, len(now)) if isinstance(now[at], ToolResultMessage)]
+            # The newest results share what room is left. The smallest go first, and pass on what they do not need.
+            results = [at for at in range(newest, len(shrunk)) if isinstance(shrunk[at], ToolResultMessage)]
             spare = room - total + sum(units[at] for at in results)
-            for left, at in enumerate(sorted(results, key=units.__getitem__)):
-                now[at] = _shortened(now[at], spare // (len(results) - left))
-                spare -= message_units(now[at])
-        return tuple(now[:head] + now[max(self._dropped, head) :])
+            for done, at in enumerate(sorted(results, key=units.__getitem__)):
+                shrunk[at] = _shortened(shrunk[at], spare // (len(results) - done))
+                spare -= message_units(shrunk[at])
+        return tuple(shrunk[:head] + shrunk[max(self._dropped_to, head) :])
 
     def replied(self, input_tokens: int) -> None:
         """The last request went through, and the server counted this many tokens in it."""
         # A tiny request is mostly the chat template, and a very low count is a stub's or leaves out cached tokens.
-        if self._sent and self._sent >= _TELLING_UNITS and (ratio := input_tokens / self._sent) > 0.3:
+        sent = self._sent_units or 0
+        if sent >= _LEAST_UNITS_TO_LEARN_FROM and (ratio := input_tokens / sent) > 0.3:
             self._trial = evolve(self._trial, ratio=round(min(ratio, 10), 2))
         self.facts = self._trial
 
     def facts_to_keep(self) -> WindowFacts | None:
-        return None if self._sent is None else self.facts
+        """What to store with the conversation. None if no request had to be measured."""
+        return None if self._sent_units is None else self.facts
 
     def shrink(self, context: AgentContext, error: LLMError, usage: LLMUsage) -> bool:
         """The last request failed. True if that was for its size, and the next `fit` gives a smaller one."""
         if not isinstance(error, ContextOverflowError) and not _filled_a_window(usage):
             return False
-        failed = self._sent or self._measure(context) + self._sums[-1]
-        if (said := complaint_of(error)).window:
-            self.facts = evolve(self.facts, stated=said.window)
-            ratio = said.tokens / failed if said.tokens else said.window / failed / _AFTER_AN_OVERFLOW
-            self._trial = evolve(self._trial, stated=said.window, ratio=round(max(ratio, self._trial.ratio), 2))
+        failed = self._sent_units or self._measure(context) + self._units_before[-1]
+        if (complaint := complaint_of(error)).window:
+            self.facts = evolve(self.facts, stated=complaint.window)
+            # If the server gave no count, assume that the request was well over the window.
+            ratio = complaint.tokens / failed if complaint.tokens else complaint.window / failed / _AFTER_AN_OVERFLOW
+            self._trial = evolve(self._trial, stated=complaint.window, ratio=round(max(ratio, self._trial.ratio), 2))
+        # If the budget would still allow much the same request, a ceiling forces a smaller one.
         if (self._budget() or failed) > failed * _MARGIN:
             self._trial = evolve(self._trial, ceiling=int(failed * _AFTER_AN_OVERFLOW))
         try:
             self.fit(context)
         except ContextOverflowError:
             return False
-        return (self._sent or 0) < failed
+        return (self._sent_units or 0) < failed
 
 
 def _filled_a_window(usage: LLMUsage) -> bool:
@@ -197,10 +227,12 @@ def _filled_a_window(usage: LLMUsage) -> bool:
     That would repeat for good, as a failed run adds nothing to history. Its sign is a total that is a window's size.
     """
     total = usage.input_tokens + usage.output_tokens
+    # Windows are multiples of 1,024, and a server's count may be out by a token or two.
     return 0 < usage.output_tokens < usage.input_tokens and total > 1000 and (total + 2) % 1024 <= 4
 
 
 def _blank(message: Message) -> Message:
+    """A tool's result with a note in place of its content, if that is shorter. Any other message stays as it is."""
     if not isinstance(message, ToolResultMessage) or message_units(message) <= _BLANK_UNITS:
         return message
     return sealed(evolve(message, content=_LEFT_OUT, details=None))
@@ -210,6 +242,7 @@ _BLANK_UNITS = _MESSAGE_UNITS + text_units(_LEFT_OUT)
 
 
 def _shortened(message: Message, units: int) -> Message:
+    """A tool's result, cut at its end to fit `units`."""
     if message_units(message) <= units:
         return message
     text, room = message.text, units - _MESSAGE_UNITS - text_units(_CUT) - 2

@@ -9,17 +9,19 @@ from typing import Any
 
 from ..tools.definition import AgentTool
 
-_K1, _B = 1.5, 0.6
-_NAME_WEIGHT = 2
+# BM25's k1 and b: how slowly the repeats of a term stop counting, and how much a long description is marked down.
+_SATURATION, _LENGTH_PENALTY = 1.5, 0.6
+_NAME_WEIGHT = 2  # a term in a tool's name or label counts this many times
 # Letter groups match "forecasts" to "forecast" and "restaurante" to "restaurant", with no stemmer for any language.
-_GROUP, _GROUP_WEIGHT = 4, 0.25
+_GROUP_LENGTH, _GROUP_WEIGHT = 4, 0.25
 _LONGEST_QUERY = 4000
 
 # "Who was Ada Lovelace?" shares no word with any tool. Places that are still free go to tools that look things up.
 _LOOK_UP = ("search web query information", 0.05)
-# The names of the best matches bring in their kin: "forecast" finds `weather_forecast`, and that finds `get_weather`.
-_KIN, _KIN_WEIGHT = 3, 0.15
+# The names of the best matches bring in related tools: "forecast" finds `weather_forecast`, and so `get_weather`.
+_RELATED_COUNT, _RELATED_WEIGHT = 3, 0.15
 
+# Where a new word begins inside a name such as "getHTTPStatus".
 _CASE_CHANGE = re.compile(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z]{2})")
 # Thai, Lao, Myanmar, Khmer, kana, Han and Hangul, which put no space between words or around their endings.
 _UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af"
@@ -35,7 +37,10 @@ _STOP_WORDS = frozenset(_COMMON_WORDS.split())
 
 
 def terms(text: str) -> Iterator[str]:
-    """Words, and letter groups, which begin with "#"."""
+    """What is matched in a text: its words without a plural's "s", and their letter groups, marked with "#".
+
+    Text in a script without spaces gives each pair of neighbouring characters instead.
+    """
     plain = _ACCENTS.sub("", unicodedata.normalize("NFKD", _CASE_CHANGE.sub(" ", text)))
     for unspaced, word in _TOKEN.findall(unicodedata.normalize("NFC", plain).casefold()):
         if unspaced:
@@ -44,10 +49,11 @@ def terms(text: str) -> Iterator[str]:
             yield word[:-1] if len(word) > 3 and word.endswith("s") else word
             if not word.isdigit():
                 marked = f"^{word[:40]}$"
-                yield from (f"#{marked[at : at + _GROUP]}" for at in range(len(marked) - _GROUP + 1))
+                yield from (f"#{marked[at : at + _GROUP_LENGTH]}" for at in range(len(marked) - _GROUP_LENGTH + 1))
 
 
 def _schema_texts(schema: Any) -> Iterator[str]:
+    """The parameters' names, and the other texts in a schema that say what a tool is about."""
     parts = [schema]
     while parts:
         if isinstance(part := parts.pop(), list):
@@ -63,23 +69,26 @@ def _schema_texts(schema: Any) -> Iterator[str]:
                     parts.append(value)
 
 
-def _counts(tool: AgentTool) -> Counter[str]:
+def _term_counts(tool: AgentTool) -> Counter[str]:
     counts = Counter(terms(" ".join([tool.description, *_schema_texts(tool.input_schema)])))
     counts.update(list({*terms(tool.name), *terms(tool.label or "")}) * _NAME_WEIGHT)
     return counts
 
 
 class Index:
+    """A search index over some tools. It never changes once built, so threads may share it."""
+
     def __init__(self, tools: Sequence[AgentTool]) -> None:
-        counts = [_counts(tool) for tool in tools]
-        mean = sum(each.total() for each in counts) / len(tools) if tools else 0
-        holders = Counter(term for each in counts for term in each)
+        counts = [_term_counts(tool) for tool in tools]
+        mean_length = sum(each.total() for each in counts) / len(tools) if tools else 0
+        tools_with = Counter(term for each in counts for term in each)
         self._names = [tool.name for tool in tools]
+        # For each term, the position of each tool that has it, and what it adds to that tool's score.
         self._postings: dict[str, list[tuple[int, float]]] = defaultdict(list)
         for at, each in enumerate(counts):
-            damping = _K1 * (1 - _B + _B * each.total() / (mean or 1))
+            damping = _SATURATION * (1 - _LENGTH_PENALTY + _LENGTH_PENALTY * each.total() / (mean_length or 1))
             for term, count in each.items():
-                rarity = math.log(1 + (len(tools) - holders[term] + 0.5) / (holders[term] + 0.5))
+                rarity = math.log(1 + (len(tools) - tools_with[term] + 0.5) / (tools_with[term] + 0.5))
                 weight = _GROUP_WEIGHT if term[0] == "#" else 1
                 self._postings[term].append((at, weight * rarity * count / (count + damping)))
 
@@ -90,10 +99,11 @@ class Index:
     def guesses(self, request: str, earlier: Iterable[tuple[str, float]] = ()) -> list[str]:
         """As `matches`, with weighted earlier texts, and with tools that may fit though they share no word."""
         scores = self._score([(request, 1), *earlier], {})
-        kin = [(name, _KIN_WEIGHT) for name in self._best(scores)[:_KIN]]
-        return self._best(self._score([*kin, _LOOK_UP], scores))
+        related = [(name, _RELATED_WEIGHT) for name in self._best(scores)[:_RELATED_COUNT]]
+        return self._best(self._score([*related, _LOOK_UP], scores))
 
     def _score(self, texts: Iterable[tuple[str, float]], scores: dict[int, float]) -> dict[int, float]:
+        """Add each weighted text's matches to `scores`, which go by the tools' positions, and return them."""
         for text, weight in texts:
             if len(text) > _LONGEST_QUERY:  # the request is before or after what was pasted
                 text = f"{text[: _LONGEST_QUERY // 2]} {text[-_LONGEST_QUERY // 2 :]}"

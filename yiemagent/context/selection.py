@@ -39,9 +39,9 @@ def select_tools(max_tools: int = 20, *, pinned: Iterable[str | AgentTool] = ())
     """
     check_count(max_tools, "max_tools", least=2)
     given = [pinned] if isinstance(pinned, str) else pinned
-    always = tuple(dict.fromkeys(wire_name(each if isinstance(each, str) else each.name) for each in given))
-    if len(always) >= max_tools:
-        raise ValueError(f"{len(always)} pinned tools and listTools do not fit in max_tools={max_tools}")
+    pinned_names = tuple(dict.fromkeys(wire_name(each if isinstance(each, str) else each.name) for each in given))
+    if len(pinned_names) >= max_tools:
+        raise ValueError(f"{len(pinned_names)} pinned tools and listTools do not fit in max_tools={max_tools}")
 
     def step(state: AgentState | AgentContext, run: RunContext | None = None) -> AgentContext:
         context = prepare_context(state)
@@ -51,19 +51,19 @@ def select_tools(max_tools: int = 20, *, pinned: Iterable[str | AgentTool] = ())
         memo = run_state.memo if run_state else {}
         chooser = memo.get(step)
         if chooser is None or chooser.tools is not context.tools:
-            chooser = memo[step] = _Chooser(context.tools, max_tools - 1, always)
+            chooser = memo[step] = _Chooser(context.tools, max_tools - 1, pinned_names)
         return evolve(context, tools=chooser.choose(context.messages))
 
     return step
 
 
-def _words_of(tool: AgentTool) -> str:
+def _searchable_text(tool: AgentTool) -> str:
     return "\0".join((tool.name, tool.label or "", tool.description, seal(tool, "input_schema")))
 
 
 @frozen
 class _ToolSet:
-    """Equal by content, as a view may build its tools anew for each request."""
+    """A key for the cache of indexes. It is equal by content, as a web view may build its tools for each request."""
 
     words: tuple[str, ...]
     tools: list[AgentTool] = field(eq=False)
@@ -78,7 +78,7 @@ def _cached_index(tool_set: _ToolSet) -> Index:
 
 def _index(tools: Tools) -> Index:
     ranked = [tool for name, tool in tools.items() if name != LIST_TOOLS]
-    return _cached_index(_ToolSet(tuple([derived(tool, _words_of) for tool in ranked]), ranked))
+    return _cached_index(_ToolSet(tuple([derived(tool, _searchable_text) for tool in ranked]), ranked))
 
 
 class _Chooser:
@@ -86,27 +86,30 @@ class _Chooser:
 
     def __init__(self, tools: Tools, places: int, pinned: tuple[str, ...]) -> None:
         self.tools = tools
-        self._places = places
+        self._places = places  # how many tools may be offered beside `listTools`
         self._pinned = [name for name in pinned if name in tools and name != LIST_TOOLS]
         self._index = _index(tools)
         self._request: Message | None = None
         self._ranked: list[str] = []
         self._offered: Tools = {}
-        there = tools.get(LIST_TOOLS)
-        self._rediscover = there if there and isinstance(getattr(there.execute, "__self__", 0), Discovery) else None
-        ours = AgentTool(LIST_TOOLS, _DESCRIPTION, _SCHEMA, self._search, label="Search tools")
-        self._list_tools = there if there and not self._rediscover else ours
+        # The agent may have a `listTools` already. A user's own is kept. Ours replaces MCP's, and calls it to search.
+        given = tools.get(LIST_TOOLS)
+        self._mcp_discovery = given if given and isinstance(getattr(given.execute, "__self__", 0), Discovery) else None
+        own_tool = AgentTool(LIST_TOOLS, _DESCRIPTION, _SCHEMA, self._search, label="Search tools")
+        self._list_tools = given if given and not self._mcp_discovery else own_tool
 
     def choose(self, messages: tuple[Message, ...]) -> Tools:
+        """The tools for the next turn, in the agent's own order. They are ranked anew only for a new request."""
         request = next((each for each in reversed(messages) if isinstance(each, UserMessage)), None)
         if request is not self._request:
             self._request, self._ranked = request, self._rank(messages)
         free = self._places - len(self._pinned)
         used = [name for name in dict.fromkeys(_in_recent_use(messages)) if name in self.tools and name != LIST_TOOLS]
         # What earlier requests used must leave room for the best matches of this one.
-        now = set(_in_recent_use(messages, exchanges=1))
+        used_now = set(_in_recent_use(messages, exchanges=1))
         best = self._ranked[: max(free // 4, 1)]
-        wanted = chain(self._pinned, filter(now.__contains__, used), best, used, self._ranked, self.tools)
+        # In order of their claim to a place. The last are all tools, so the places always fill.
+        wanted = chain(self._pinned, filter(used_now.__contains__, used), best, used, self._ranked, self.tools)
         chosen = {LIST_TOOLS}
         while len(chosen) <= self._places:
             chosen.add(next(wanted))
@@ -116,6 +119,7 @@ class _Chooser:
         return self._offered
 
     def _rank(self, messages: tuple[Message, ...]) -> list[str]:
+        """The tools that fit the latest request, best first. What was said just before it counts for less."""
         texts: list[tuple[str, float]] = []
         exchange = 0
         for message in reversed(messages):
@@ -128,9 +132,10 @@ class _Chooser:
         return self._index.guesses(texts[0][0], texts[1:]) if texts else []
 
     def _search(self, args: dict[str, Any], run: RunContext) -> ToolListing:
+        """Run `listTools`: look for new MCP tools, and bring in the matches of the query. With none, list all."""
         tools, new = self.tools, ()
-        if self._rediscover is not None and (run_state := state_of(run)):
-            new = self._rediscover.execute({}, run).added_tool_names
+        if self._mcp_discovery is not None and (run_state := state_of(run)):
+            new = self._mcp_discovery.execute({}, run).added_tool_names
             tools = {**tools, **{name: tool for name, tool in run_state.settings.tools(run).items() if name in new}}
         if not (query := args.get("query", "").strip()):
             names = ", ".join(name for name in tools if name != LIST_TOOLS)

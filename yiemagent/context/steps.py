@@ -14,6 +14,8 @@ from ..tools.state import AgentContext, AgentState
 
 
 class ContextStep(Protocol):
+    """A function for `prepare_context=`. It takes the agent's state, or what an earlier step made of it."""
+
     def __call__(self, state: AgentState | AgentContext, run: RunContext | None = None) -> AgentContext: ...
 
 
@@ -58,11 +60,11 @@ def forget_old(max_messages: int) -> ContextStep:
         if run_state is None or len(history := run_state.messages) <= max_messages:
             return context
         starts = exchange_starts(run_state)
-        # A large step, so that the prefix stays the same for many turns.
+        # Cut well below the limit, so that the start of the prompt, which servers cache, stays the same for many turns.
         cut = next((at for at in starts if len(history) - at <= max_messages * 0.6), starts[-1])
         if cut:
             run_state.commit(forget_to=run_state.conversation.state.forgotten + cut)
-        return evolve(context, messages=without(context.messages, history[:cut]))
+        return evolve(context, messages=without_oldest(context.messages, history[:cut]))
 
     return step
 
@@ -78,7 +80,8 @@ def exchange_starts(run_state: RunState) -> list[int]:
     return [0, *(at for at, message in enumerate(before_run) if at and isinstance(message, UserMessage))]
 
 
-def without(messages: tuple[Message, ...], oldest: tuple[Message, ...]) -> tuple[Message, ...]:
+def without_oldest(messages: tuple[Message, ...], oldest: tuple[Message, ...]) -> tuple[Message, ...]:
+    """`messages` without `oldest`, with which they normally begin."""
     if messages[: len(oldest)] == oldest:
         return messages[len(oldest) :]
     unwanted = set(map(id, oldest))  # an earlier step has changed the messages
