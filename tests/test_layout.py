@@ -1,11 +1,13 @@
-"""Imports point one way."""
+"""The rules of docs/architecture.md: imports point one way, and each matter has one mechanism."""
 
 import ast
+import re
 import sys
 
 import pytest
 
 from tests.support.docs import ROOT
+from tests.test_public_api import EXPORTED
 
 PACKAGE = ROOT / "yiemagent"
 # A module may import from its own layer and from those below it.
@@ -63,3 +65,63 @@ def test_a_module_imports_only_from_its_layer_and_below(module):
 
 def test_the_loop_has_no_thread_and_no_queue():
     assert not {name for _, name in imports("loop")} & {"threading", "queue", "concurrent"}
+
+
+def trees():
+    return ((module, ast.parse(path.read_text())) for module, path in MODULES.items())
+
+
+# Each matter has one mechanism, and only the module that holds it may use what it is built on.
+BUILT_ON = {
+    "json": "_base.jsonable",
+    "os.getpid": "_base.fork",
+    "logging.getLogger": "_base.logs",
+    "threading.Condition": "_base.threads",
+    "threading.Event": "_base.",
+    "threading.Semaphore": "_base.threads",
+    "threading.Timer": "_base.threads",
+    "queue.Queue": "_base.threads",
+}
+
+
+def test_no_module_has_a_second_mechanism():
+    for module, tree in trees():
+        used = {name for _, name in imports(module)}
+        used |= {ast.unparse(node) for node in ast.walk(tree) if isinstance(node, ast.Attribute)}
+        assert [name for name in used & BUILT_ON.keys() if not module.startswith(BUILT_ON[name])] == [], module
+
+
+def underscored(tree, *contexts):
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Attribute) and re.match("_[^_]", node.attr) and isinstance(node.ctx, contexts):
+            yield node
+
+
+def defined_in(tree):
+    names = {node.attr for node in underscored(tree, ast.Store) if ast.unparse(node.value) == "self"}
+    names |= {node.name for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)}
+    return names | {node.id for node in ast.walk(tree) if isinstance(node, ast.Name) and type(node.ctx) is ast.Store}
+
+
+def test_no_module_reaches_into_the_underscored_members_of_another():
+    ours = {name for _, tree in trees() for name in defined_in(tree)} - {"_started"}  # that one is threading's
+    for module, tree in trees():
+        reached = {node.attr for node in underscored(tree, ast.Load, ast.Store) if not is_own(node.value)}
+        assert reached & ours - defined_in(tree) == set(), module
+        imported = (each.name for node in ast.walk(tree) if isinstance(node, ast.ImportFrom) for each in node.names)
+        assert [name for name in imported if re.match("_[^_]", name) and not is_module(name)] == [], module
+
+
+def is_own(owner):
+    return ast.unparse(owner) in ("self", "cls", "super()")
+
+
+def is_module(name):
+    return any(name in module.split(".") for module in MODULES)
+
+
+def test_a_module_without_an_underscore_defines_something_public():
+    homes = {getattr(value, "__module__", "").removeprefix("yiemagent.") for value in EXPORTED}
+    plain = {module for module in MODULES if not re.search(r"(^|\.)_", module)}
+    # Pickles of MCP's results and errors name `mcp.protocol`.
+    assert plain - homes == {"version", "mcp.protocol"}

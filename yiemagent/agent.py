@@ -119,16 +119,10 @@ class YiemAgent:
 
     @property
     def state(self) -> AgentState:
-        scheduler = self._schedulers.get()
-        return AgentState(
-            self._settings.system_prompt,
-            self._settings.model,
-            self.tools,
-            self.messages,
-            [call.id for call in self._conversation.state.unfinished_calls],
-            scheduler.active is not None,
-            scheduler.last_error,
-        )
+        scheduler, settings = self._schedulers.get(), self._settings
+        calls = [call.id for call in self._conversation.state.unfinished_calls]
+        is_active, error = scheduler.active is not None, scheduler.last_error
+        return AgentState(settings.system_prompt, settings.model, self.tools, self.messages, calls, is_active, error)
 
     def __enter__(self) -> Self:
         return self

@@ -5,20 +5,11 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+from .. import events
 from .._base.sinks import Sinks
 from .._base.threads import Condition, LockBusyError, holding
 from ..errors import AgentError
-from ..events import (
-    ErrorEvent,
-    Event,
-    RunEndEvent,
-    RunStartEvent,
-    ToolExecEndEvent,
-    ToolExecStartEvent,
-    ToolExecUpdateEvent,
-    TurnEndEvent,
-    TurnStartEvent,
-)
+from ..events import Event
 from ..results import AgentToolResult, Response
 from ..run import RunContext
 
@@ -39,8 +30,8 @@ class Emitter:
         self.changed = Condition()  # notified when one is added there, and when a call on another thread ends
         self._sinks = sinks
         self._has_started = self._is_closed = self._has_ended = False
-        self._open_turn: TurnStartEvent | None = None
-        self._open_calls: dict[str, ToolExecStartEvent] = {}
+        self._open_turn: events.TurnStartEvent | None = None
+        self._open_calls: dict[str, events.ToolExecStartEvent] = {}
 
     @property
     def ids(self) -> dict[str, Any]:
@@ -52,7 +43,7 @@ class Emitter:
             return
         with self._sinks.lock:
             # A tool that timed out may go on reporting progress after its end was sent.
-            is_late = type(event) is ToolExecUpdateEvent and event.tool_call_id not in ("", *self._open_calls)
+            is_late = type(event) is events.ToolExecUpdateEvent and event.tool_call_id not in ("", *self._open_calls)
             if not self._is_closed and not is_late:
                 self._send(event)
 
@@ -70,28 +61,28 @@ class Emitter:
             return
         self._has_ended = True
         if not self._has_started:
-            self._send(RunStartEvent(**self.ids))
+            self._send(events.RunStartEvent(**self.ids))
         if turn := self._open_turn:
-            self._send(TurnEndEvent(turn.turn, turn.model, stop_reason="error", **self.ids))
+            self._send(events.TurnEndEvent(turn.turn, turn.model, stop_reason="error", **self.ids))
         for call_id, start in list(self._open_calls.items()):
-            self._send(ToolExecEndEvent(call_id, start.tool_name, result_of(call_id), True, **self.ids))
+            self._send(events.ToolExecEndEvent(call_id, start.tool_name, result_of(call_id), True, **self.ids))
         if isinstance(outcome, AgentError):
-            self._send(ErrorEvent(outcome, **self.ids))
-            self._send(RunEndEvent(error=outcome, **self.ids))
+            self._send(events.ErrorEvent(outcome, **self.ids))
+            self._send(events.RunEndEvent(error=outcome, **self.ids))
         else:
-            self._send(RunEndEvent(outcome, **self.ids))
+            self._send(events.RunEndEvent(outcome, **self.ids))
 
     def _send(self, event: Event) -> None:
         match event:
-            case RunStartEvent():
+            case events.RunStartEvent():
                 self._has_started = True
-            case TurnStartEvent():
+            case events.TurnStartEvent():
                 self._open_turn = event
-            case TurnEndEvent():
+            case events.TurnEndEvent():
                 self._open_turn = None
-            case ToolExecStartEvent():
+            case events.ToolExecStartEvent():
                 self._open_calls[event.tool_call_id] = event
-            case ToolExecEndEvent():
+            case events.ToolExecEndEvent():
                 self._open_calls.pop(event.tool_call_id, None)
         if self.streaming:
             with self.changed:

@@ -6,16 +6,13 @@ from copy import deepcopy
 from typing import Any
 
 from attrs import astuple, field, frozen
+from attrs.converters import optional
 
 from .._base.jsonable import to_json
 from ..errors import ApprovalPendingError, ConflictError
 from ..messages import AssistantMessage, UserMessage
 from .conversation import ConversationState
 from .output import OutputType, as_output_type
-
-
-def _output(cls: type | None) -> OutputType | None:
-    return None if cls is None else as_output_type(cls)
 
 
 def _options(options: Mapping[str, Any] | None) -> dict[str, Any]:
@@ -51,7 +48,7 @@ class RunInput:
 
     message: UserMessage | None
     deps: Any = None
-    output: OutputType | None = field(default=None, converter=_output)
+    output: OutputType | None = field(default=None, converter=optional(as_output_type))
     request_id: str | None = field(default=None, converter=_request_id)
     options: dict[str, Any] = field(default=None, converter=_options)
     decisions: dict[str, bool | str] = field(default=None, converter=_decisions)
@@ -65,13 +62,10 @@ class RunInput:
         sent = sorted(self.decisions.items()) if self.message is None else [astuple(b) for b in self.message.content]
         return hashlib.sha256(to_json(sent).encode(errors="surrogatepass")).hexdigest()[:32]
 
-    def is_answered(self, conversation: ConversationState) -> bool:
-        request = conversation.requests.get(self.request_id or "")
-        return request is not None and request.answer is not None
-
     def may_pass_a_pause(self, conversation: ConversationState) -> bool:
         """A resume and a repeat add no message, so they need not wait for a pending decision."""
-        return self.message is None or self.is_answered(conversation)
+        request = conversation.requests.get(self.request_id or "")
+        return self.message is None or (request is not None and request.answer is not None)
 
     def check_message(self, conversation: ConversationState) -> None:
         """Raise if the conversation cannot take this message now."""

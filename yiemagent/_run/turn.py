@@ -3,7 +3,7 @@
 from collections.abc import Callable, Generator
 from contextlib import closing
 from itertools import count
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from .._base.cancel import CancelScope
 from .._llm.attempt import Attempt
@@ -57,7 +57,9 @@ class Turn:
             except LLMError as failure:
                 error = failure
             finally:
-                self._charge(attempt)
+                cost = cost_of(attempt.usage, attempt.model)
+                state.spend(attempt.usage, cost)
+                self.usage, self.cost = self.usage + attempt.usage, add_costs(self.cost, cost)
             raise_if_aborted(state.signal)
             delay = self._delay_after(error, attempt)
             state.events.emit(RetryEvent(number, delay, error, **state.events.ids))
@@ -73,8 +75,7 @@ class Turn:
                 try:
                     delta = next(deltas)
                 except StopIteration as end:
-                    message: AssistantMessage = end.value
-                    return message
+                    return cast(AssistantMessage, end.value)
                 raise_if_aborted(self._state.signal)
                 if self._quiet or not events.is_heard:
                     continue
@@ -84,12 +85,6 @@ class Turn:
                 else:
                     events.emit(ReasoningDeltaEvent(delta.text, **events.ids))
                 yield
-
-    def _charge(self, attempt: Attempt) -> None:
-        cost = cost_of(attempt.usage, attempt.model)
-        self._state.spend(attempt.usage, cost)
-        self.usage += attempt.usage
-        self.cost = add_costs(self.cost, cost)
 
     def _delay_after(self, error: LLMError, attempt: Attempt) -> float:
         """The seconds until the next attempt. Raises `error` if there is to be none."""
@@ -111,5 +106,4 @@ def run_to_end(steps: Generator[None, None, T]) -> T:
             try:
                 next(steps)
             except StopIteration as end:
-                value: T = end.value
-                return value
+                return cast(T, end.value)

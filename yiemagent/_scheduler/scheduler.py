@@ -370,8 +370,7 @@ class Scheduler:
         return self.active is None and self._edit is None and not self._queues.waiting()
 
     def _is_inside_run(self) -> bool:
-        active = self.active
-        return active is not None and active.runs_on_this_thread()
+        return (active := self.active) is not None and active.runs_on_this_thread()
 
     def _refuse_deadlock(self) -> None:
         if self._is_inside_run():

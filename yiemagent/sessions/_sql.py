@@ -1,9 +1,12 @@
 """The store in SQL, as far as SQLite and PostgreSQL agree."""
 
+import threading
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar, Self
 
 from .._base.cancel import check_timeout
+from .._base.fork import PerProcess
+from .._base.threads import LockBusyError, holding
 from .store import StoreError
 
 LAYOUT_VERSION = 1
@@ -34,12 +37,6 @@ TOUCH = f"UPDATE yiemagent_sessions SET held_until = $now + :lease, updated = $n
 Rows = list[tuple[Any, ...]]
 
 
-def checked_timeout(timeout: float) -> float:
-    if not check_timeout(timeout) or timeout > 86_400:
-        raise ValueError(f"a store's timeout is more than 0 seconds and at most a day, not {timeout!r}")
-    return timeout
-
-
 def check_version(version: object, where: str) -> None:
     if version != LAYOUT_VERSION:
         newer = isinstance(version, int) and version > LAYOUT_VERSION
@@ -47,18 +44,46 @@ def check_version(version: object, where: str) -> None:
         raise StoreError(f"{where} has format version {version!r}, and this release reads {LAYOUT_VERSION}: {advice}.")
 
 
+class Connection:
+    """One process's connection to a database, which is opened on first use, and the lock that its threads share."""
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self.opened: Any = None
+
+    def close(self) -> None:
+        with self.lock:
+            if self.opened is not None:
+                self.opened.close()
+                self.opened = None
+
+
 class SQLStore(ABC):
     """Each method is one statement on the database's clock: no frozen worker holds a lock, and no skew matters."""
 
     _APPEND: ClassVar[tuple[str, ...]]
 
-    @abstractmethod
-    def _execute(self, *statements: str, **values: Any) -> tuple[int, Rows]:
-        """Run them as one transaction. Returns the first one's count of changed rows, and its rows."""
+    def __init__(self, timeout: float) -> None:
+        if not check_timeout(timeout) or timeout > 86_400:
+            raise ValueError(f"a store's timeout is more than 0 seconds and at most a day, not {timeout!r}")
+        self._timeout = timeout
+        self._connections = PerProcess(Connection)
 
     @abstractmethod
+    def _execute_on(self, connection: Connection, statements: tuple[str, ...], values: Any) -> tuple[int, Rows]:
+        """As `_execute`, with the connection's lock held. It opens the connection if need be."""
+
+    def _execute(self, *statements: str, **values: Any) -> tuple[int, Rows]:
+        """Run them as one transaction. Returns the first one's count of changed rows, and its rows."""
+        connection = self._connections.get()
+        try:
+            return holding(connection.lock, self._timeout, lambda: self._execute_on(connection, statements, values))
+        except LockBusyError:
+            raise StoreError(f"{self!r} stayed busy for {self._timeout} s. Give it a longer timeout.") from None
+
     def close(self) -> None:
         """Close this process's connection. The next use opens another."""
+        self._connections.get().close()
 
     def __enter__(self) -> Self:
         return self

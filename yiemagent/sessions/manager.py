@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Callable, Generator, Iterator, Mapping
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
 from datetime import timedelta
-from typing import Any, Self
+from typing import Any
 
 from .._base.cancel import CancelScope, check_timeout
 from .._base.logs import log
@@ -35,24 +35,17 @@ def _checked(session_id: str) -> str:
     return session_id
 
 
-class EventStream:
+class EventStream(Iterator[Event], AbstractContextManager["EventStream"]):
     """A run's events. It holds the lease until the run ends, or until it is closed or dropped, read or not."""
 
     def __init__(self, events: Generator[Any, None, None]) -> None:
-        self._events = events
-
-    def __iter__(self) -> Self:
-        return self
+        self._events: Generator[Event, None, None] = events
 
     def __next__(self) -> Event:
-        event: Event = next(self._events)
-        return event
+        return next(self._events)
 
     def close(self) -> None:
         self._events.close()
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *exc_info: object) -> None:
         self.close()

@@ -2,13 +2,11 @@
 
 import math
 import re
-import threading
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
-from .._base.fork import PerProcess, importing
-from .._base.threads import LockBusyError, holding
-from ._sql import READ_VERSION, TABLES, TOUCH, Rows, SQLStore, check_version, checked_timeout
+from .._base.fork import importing
+from ._sql import READ_VERSION, TABLES, TOUCH, Connection, Rows, SQLStore, check_version
 from .store import StoreError
 
 if TYPE_CHECKING:
@@ -21,12 +19,6 @@ _ONE_MAKER_AT_A_TIME = "SELECT pg_advisory_xact_lock(hashtext('yiemagent_format'
 @cache
 def _in_dialect(statement: str) -> str:
     return re.sub(r":(\w+)", r"%(\1)s", statement).replace("$now", _NOW)
-
-
-class _Connection:
-    def __init__(self) -> None:
-        self.lock = threading.RLock()
-        self.connection: psycopg.Connection[Any] | None = None
 
 
 class PostgresStore(SQLStore):
@@ -51,41 +43,26 @@ class PostgresStore(SQLStore):
             self._options: dict[str, Any] = psycopg.conninfo.conninfo_to_dict(dsn)
         except psycopg.Error:  # its message quotes the string, password and all
             raise ValueError("dsn is not a connection string such as postgresql://user:password@host/name") from None
-        self._timeout = checked_timeout(timeout)
-        self._connections = PerProcess(_Connection)
+        super().__init__(timeout)
 
     def __repr__(self) -> str:
         where = [f"{key}={self._options[key]!r}" for key in ("host", "port", "dbname") if key in self._options]
         return f"PostgresStore({', '.join(where)})"
 
-    def close(self) -> None:
-        if own := self._connections.peek():
-            with own.lock:
-                if own.connection is not None:
-                    own.connection.close()
-
-    def _execute(self, *statements: str, **values: Any) -> tuple[int, Rows]:
+    def _execute_on(self, connection: Connection, statements: tuple[str, ...], values: Any) -> tuple[int, Rows]:
         import psycopg
 
         (statement,) = statements
-        own = self._connections.get()
-
-        def execute() -> tuple[int, Rows]:
-            if own.connection is not None and not own.connection.closed:
+        try:
+            if connection.opened is not None and not connection.opened.closed:
                 try:
-                    return _run(own.connection, statement, values)
+                    return _run(connection.opened, statement, values)
                 except psycopg.OperationalError:
                     # The server may have dropped an idle connection. Every statement here is safe to repeat.
-                    if not own.connection.closed:
+                    if not connection.opened.closed:
                         raise
-            own.connection = self._connect()
-            return _run(own.connection, statement, values)
-
-        try:
-            return holding(own.lock, self._timeout, execute)
-        except LockBusyError:
-            busy = f"{self!r} stayed busy for {self._timeout} s. Check the server, or give a longer timeout."
-            raise StoreError(busy) from None
+            connection.opened = self._connect()
+            return _run(connection.opened, statement, values)
         except psycopg.Error as error:
             raise StoreError(f"{self!r} failed: {str(error).strip()}") from error
 

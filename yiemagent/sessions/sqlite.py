@@ -7,52 +7,40 @@ from typing import Any
 from weakref import WeakSet
 
 from .._base.cancel import CancelScope
-from .._base.fork import PerProcess
-from .._base.threads import LockBusyError, holding
-from ._sql import READ_VERSION, TABLES, TOUCH, Rows, SQLStore, check_version, checked_timeout
+from ._sql import READ_VERSION, TABLES, TOUCH, Connection, Rows, SQLStore, check_version
 from .store import StoreError
 
 _NOW = "((julianday('now') - 2440587.5) * 86400.0)"
 
 
-class _Connection:
-    """One process's connection. SQLite has one writer at a time, so more would only wait."""
-
-    def __init__(self) -> None:
-        self.lock = threading.RLock()
-        self.connection: sqlite3.Connection | None = None
-
-    def close(self) -> None:
-        with self.lock:
-            if self.connection is not None:
-                self.connection.close()
-                self.connection = None
-
-    __del__ = close
-
-
 # SQLite tracks its file locks in memory that a child would inherit without the locks, and that can corrupt the file.
 # So no connection to a file is open across a fork.
-_file_connections: WeakSet[_Connection] = WeakSet()
+_file_connections: WeakSet[Connection] = WeakSet()
 _forking = threading.local()
 
 
 def _before_fork() -> None:
     _forking.connections = list(_file_connections)
-    for own in sorted(_forking.connections, key=id):
-        own.lock.acquire()
-        own.close()
+    for connection in sorted(_forking.connections, key=id):
+        connection.lock.acquire()
+        connection.close()
 
 
 def _after_fork_in_parent() -> None:
-    for own in vars(_forking).pop("connections", ()):
-        own.lock.release()
+    for connection in vars(_forking).pop("connections", ()):
+        connection.lock.release()
 
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
         before=_before_fork, after_in_parent=_after_fork_in_parent, after_in_child=_file_connections.clear
     )
+
+
+class _SelfClosing(sqlite3.Connection):
+    """A store need not be closed, and Python 3.13 would warn of a connection that is dropped open."""
+
+    __del__ = sqlite3.Connection.close
 
 
 class SQLiteStore(SQLStore):
@@ -67,35 +55,23 @@ class SQLiteStore(SQLStore):
     def __init__(self, path: str | os.PathLike[str], *, timeout: float = 10) -> None:
         path = os.fspath(path)
         self._path = path if path == ":memory:" else os.path.abspath(path)  # a later chdir must not move it
-        self._timeout = checked_timeout(timeout)
-        self._connections = PerProcess(_Connection)
+        super().__init__(timeout)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self._path!r})"
 
-    def close(self) -> None:
-        if own := self._connections.peek():
-            own.close()
-
-    def _execute(self, *statements: str, **values: Any) -> tuple[int, Rows]:
-        own = self._connections.get()
-
-        def execute() -> tuple[int, Rows]:
-            if own.connection is None:
-                if self._path != ":memory:":
-                    _file_connections.add(own)
-                own.connection = self._connect()
-            return _transaction(own.connection, statements, values)
-
+    def _execute_on(self, connection: Connection, statements: tuple[str, ...], values: Any) -> tuple[int, Rows]:
         try:
-            return holding(own.lock, self._timeout, execute)
-        except LockBusyError:
-            raise StoreError(f"{self!r} stayed busy for {self._timeout} s. Give it a longer timeout.") from None
+            if connection.opened is None:
+                if self._path != ":memory:":
+                    _file_connections.add(connection)
+                connection.opened = self._connect()
+            return _transaction(connection.opened, statements, values)
         except sqlite3.Error as error:
             raise StoreError(f"{self!r} failed: {error}. Check the file, its folder and their permissions.") from error
 
     def _connect(self) -> sqlite3.Connection:
-        connection = sqlite3.connect(self._path, timeout=self._timeout, isolation_level=None, check_same_thread=False)
+        connection = _SelfClosing(self._path, timeout=self._timeout, isolation_level=None, check_same_thread=False)
         try:
             made = connection.execute("SELECT 1 FROM sqlite_master WHERE name = 'yiemagent_format'").fetchall()
             if made:
