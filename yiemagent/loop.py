@@ -155,7 +155,7 @@ class Run:
         try:
             yield
             reply = yield from turn.steps()
-            self._window.replied(turn.last_attempt.usage.input_tokens if turn.last_attempt else 0)
+            self._window.replied(reply.usage.input_tokens)
             self._state.window = self._window.facts_to_keep()
             model, stop_reason = reply.model or model, reply.stop_reason
             return reply

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
-from attrs import evolve, field, frozen
+from attrs import define, evolve, field, frozen
 
 from ._base.logs import log
 from ._base.threads import Condition
@@ -67,6 +67,7 @@ def raise_if_aborted(signal: AbortSignal) -> None:
         raise signal._reason
 
 
+@define(eq=False)
 class on_abort:
     """Within this block an abort calls `wake`, and does so at once if it came before. After the block it never does.
 
@@ -74,11 +75,8 @@ class on_abort:
     interrupt it may be called twice, or late, so neither must do harm.
     """
 
-    __slots__ = ("_signal", "_wake")
-
-    def __init__(self, signal: AbortSignal, wake: Callable[[], object]) -> None:
-        self._signal = signal
-        self._wake = wake
+    _signal: AbortSignal
+    _wake: Callable[[], object]
 
     def __enter__(self) -> None:
         with self._signal._changed:

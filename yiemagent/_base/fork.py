@@ -50,10 +50,6 @@ def this_process() -> Process:
     return Process(os.getpid(), _forks)
 
 
-def halt_if_forked(owner: Process) -> None:
-    owner.park_if_forked()
-
-
 class PerProcess(Generic[T]):
     """A value that each process makes for itself on first use: a lock, a pool, a connection.
 
@@ -69,10 +65,7 @@ class PerProcess(Generic[T]):
 
     def get(self) -> T:
         key = this_process()
-        try:
-            return self._values[key]
-        except KeyError:
-            return self._values.setdefault(key, self._make())
+        return self._values[key] if key in self._values else self._values.setdefault(key, self._make())
 
     def peek(self) -> T | None:
         """This process's value, if it has made one."""

@@ -29,11 +29,10 @@ def ignores_text(call: F) -> F:
 class Sinks:
     """The sinks of one agent or one tool server. They are never called on two threads at once."""
 
-    __slots__ = ("_functions", "_locks", "show_text")
-
     def __init__(self, given: SinksLike, what: str = "event_sink") -> None:
         sinks: Sequence[Any] = given if isinstance(given, list | tuple) else [] if given is None else [given]
         self._functions = tuple(with_run(sink, what) for sink in sinks)
+        self._what = what
         self._locks = PerProcess(threading.RLock)
         self.show_text = any(type(sink).__call__ not in _IGNORE_TEXT for sink in sinks)
 
@@ -54,4 +53,4 @@ class Sinks:
                 except (Exception, SystemExit) as error:
                     if isinstance(error, SystemExit) and threading.current_thread() is threading.main_thread():
                         raise  # it may be a signal handler's, and then the process is meant to end
-                    log.exception("event_sink raised on %s; the run goes on", type(event).__name__)
+                    log.exception("%s raised on %s; the run goes on", self._what, type(event).__name__)

@@ -30,16 +30,16 @@ class AnswerCalls:
     invalid: tuple[InvalidArguments, str] | None = None  # what is wrong with a bad one, and its text
 
 
+@define
 class Answers:
     """Reads the answers of one run. Without an `output_type`, any text is one."""
 
-    def __init__(self, output: OutputType | None, signal: AbortSignal) -> None:
-        # A bad answer in text, and our complaint about it. The model sees them, but they never enter the history.
-        self.correction: tuple[Message, ...] = ()
-        self._output = output
-        self._signal = signal
-        self._tool_name: str | None = None
-        self._failures = 0
+    _output: OutputType | None
+    _signal: AbortSignal
+    # A bad answer in text, and our complaint about it. The model sees them, but they never enter the history.
+    correction: tuple[Message, ...] = ()
+    _tool_name: str | None = None
+    _failures: int = 0
 
     def offer(self, context: AgentContext) -> AgentContext:
         """The context with the answer's tool in it."""

@@ -5,7 +5,7 @@ from collections.abc import Generator, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from attrs import evolve
+from attrs import Factory, define, evolve
 
 from .._base.cancel import CancelScope
 from .._base.jsonable import to_jsonable_or_repr
@@ -15,16 +15,10 @@ from ..limits import MAX_PARALLEL_CALLS
 from ..messages import AgentToolCall, Content, ImageContent, TextContent, ToolResultMessage, calls_of, sealed
 from ..results import AgentToolResult, ToolListing
 from ..run import raise_if_aborted
+from ..tools import outcomes
 from ..tools._execution import Execution
 from ..tools._lifecycle import CallSite, blocked, execute_call, finalize_call, prepare_call, refusal
-from ..tools.outcomes import (
-    AgentToolCallBatch,
-    ExecutedOutcome,
-    FinalizedOutcome,
-    ImmediateOutcome,
-    PreparedToolCall,
-    UnapprovedToolCall,
-)
+from ..tools.outcomes import AgentToolCallBatch, FinalizedOutcome, ImmediateOutcome, PreparedToolCall
 from .state import RunState
 from .steps import Pause
 
@@ -32,6 +26,7 @@ from .steps import Pause
 _ABORT_GRACE = 0.2
 
 
+@define(slots=False)
 class Batch:
     """Runs the calls of one reply, one after another or on a pool, and saves each result as it comes.
 
@@ -40,32 +35,26 @@ class Batch:
     tool executes and no event mentions.
     """
 
-    def __init__(
-        self,
-        site: CallSite,
-        state: RunState,
-        decided: Mapping[str, bool | str],
-        answered: Mapping[str, ImmediateOutcome],
-    ) -> None:
-        self._site = site
-        self._state = state
-        self._settings = state.settings
-        self._events = state.events
-        self._decided = decided
-        self._answered = answered
-        self._calls = calls_of(site.message)
+    _site: CallSite
+    _state: RunState
+    _decided: Mapping[str, bool | str]
+    _answered: Mapping[str, ImmediateOutcome]
+    _results: dict[str, ToolResultMessage] = Factory(dict)
+    _all_terminate: bool = True
+
+    def __attrs_post_init__(self) -> None:
+        self._settings, self._events = self._state.settings, self._state.events
+        self._calls = calls_of(self._site.message)
         self._contexts = {
-            call.id: evolve(state.context, tool_call_id=call.id, tool_name=call.name) for call in self._calls
+            call.id: evolve(self._state.context, tool_call_id=call.id, tool_name=call.name) for call in self._calls
         }
-        self._results: dict[str, ToolResultMessage] = {}
-        self._all_terminate = True
 
     def steps(self) -> Generator[None, None, AgentToolCallBatch | Pause]:
         # All calls are prepared before any runs, because a hook may ask for approval of the last one.
         plan = {call.id: self._prepare(call) for call in self._calls}
         raise_if_aborted(self._state.signal)
-        waiting = [key for key, each in plan.items() if type(each) is UnapprovedToolCall and key not in self._decided]
-        if waiting:
+        unapproved = [key for key, each in plan.items() if type(each) is outcomes.UnapprovedToolCall]
+        if waiting := [key for key in unapproved if key not in self._decided]:
             return Pause({secrets.token_hex(12): key for key in waiting}, dict(self._decided))
         width = self._width()
         pool = ThreadPoolExecutor(width, "yiemagent-tool") if width > 1 else None
@@ -147,7 +136,7 @@ class Batch:
                 self._state.executions.remove(execution)
                 self._finalize(execution.prepared, execution.outcome)
 
-    def _finalize(self, prepared: PreparedToolCall, executed: ExecutedOutcome) -> None:
+    def _finalize(self, prepared: PreparedToolCall, executed: outcomes.ExecutedOutcome) -> None:
         if self._state.outcome is None:  # otherwise the run was given up while the tool ran
             self._record(finalize_call(prepared, executed, self._site, self._contexts[prepared.tool_call.id]))
 

@@ -19,7 +19,7 @@ import os
 import threading
 from typing import Any, TypeAlias
 
-from attrs import frozen
+from attrs import evolve, frozen
 
 from .._base.fork import this_process
 from .._base.logs import log
@@ -81,8 +81,7 @@ class RunState:
         # These need no record of their own, and are saved with the next step.
         self.begin: Begin | None = None
         self.window: WindowFacts | None = None
-        self._unsaved_usage = NO_USAGE
-        self._unsaved_cost: float | None = None
+        self._unsaved = Step()
         self.process = this_process()
         self._lock = threading.RLock()
 
@@ -120,8 +119,7 @@ class RunState:
         with self._lock:
             self.usage += usage
             self.cost = add_costs(self.cost, cost)
-            self._unsaved_usage += usage
-            self._unsaved_cost = add_costs(self._unsaved_cost, cost)
+            self._unsaved = Step(usage=self._unsaved.usage + usage, cost=add_costs(self._unsaved.cost, cost))
 
     def commit(self, **parts: Any) -> None:
         """Save a `Step` with these parts. Staged messages and usage that is not saved yet go into the same record."""
@@ -134,8 +132,7 @@ class RunState:
                 parts["begin"], self.begin = self.begin, None
             if self.window is not None and self.window != self.conversation.state.window:
                 parts["window"] = self.window
-            step = Step(usage=self._unsaved_usage, cost=self._unsaved_cost, **parts)
-            self._unsaved_usage, self._unsaved_cost = NO_USAGE, None
+            step, self._unsaved = evolve(self._unsaved, **parts), Step()
             self.conversation.commit(step)
 
     def record_start(self, call_id: str) -> None:
@@ -181,7 +178,7 @@ class RunState:
         try:
             if results := self.conversation.state.interrupted_results():
                 self.commit(results=results)
-            elif self._unsaved_usage != NO_USAGE:
+            elif self._unsaved.usage != NO_USAGE:
                 self.commit()
         except Exception as failure:
             log.warning("Could not save the end of a failed run: %s", failure)
@@ -196,8 +193,7 @@ class RunState:
 
 def state_of(run: RunContext | None) -> RunState | None:
     """None outside an agent's run, as in a unit test."""
-    state: RunState | None = state_in(run) if run else None
-    return state
+    return state_in(run) if run else None
 
 
 def as_agent_error(error: BaseException) -> AgentError:

@@ -5,6 +5,8 @@ from contextlib import closing
 from itertools import count
 from typing import Any, TypeVar, cast
 
+from attrs import define
+
 from .._base.cancel import CancelScope
 from .._llm.attempt import Attempt
 from .._llm.calling import call_model
@@ -19,6 +21,7 @@ from .state import RunState
 T = TypeVar("T")
 
 
+@define
 class Turn:
     """One model call, with as many attempts as the agent's `Retry` allows. Every attempt is charged to the run.
 
@@ -26,31 +29,21 @@ class Turn:
     be smaller, in which case it is sent at once. With `quiet`, the reply's text is not sent as events.
     """
 
-    def __init__(
-        self,
-        state: RunState,
-        llm_call: Callable[..., Any],
-        new_attempt: Callable[[], Attempt],
-        *,
-        shrink: Callable[[LLMError, LLMUsage], bool] = lambda error, usage: False,
-        quiet: bool = False,
-    ) -> None:
-        self.usage = NO_USAGE
-        self.cost: float | None = None
-        self.last_attempt: Attempt | None = None
-        self._state = state
-        self._llm_call = llm_call
-        self._new_attempt = new_attempt
-        self._shrink = shrink
-        self._quiet = quiet
-        self._failures = 0
+    _state: RunState
+    _llm_call: Callable[..., Any]
+    _new_attempt: Callable[[], Attempt]
+    _shrink: Callable[[LLMError, LLMUsage], bool] = lambda error, usage: False
+    _quiet: bool = False
+    usage: LLMUsage = NO_USAGE
+    cost: float | None = None
+    _failures: int = 0
 
     def steps(self) -> Generator[None, None, AssistantMessage]:
         state = self._state
         for number in count(1):
             raise_if_aborted(state.signal)
             state.check_process()
-            attempt = self.last_attempt = self._new_attempt()
+            attempt = self._new_attempt()
             try:
                 message = yield from self._try(attempt)
                 break

@@ -56,7 +56,7 @@ class Scheduler:
         self.last_error: str | None = None
         self._changed = Condition()
         self._queues = Queues()
-        self._asks_without_slot: list[Job] = []
+        self._asks_without_slot: set[Job] = set()
         self._edit: object | None = None  # stands for a rewind in progress, during which no run begins
         self._agent_thread: threading.Thread | None = None
         self._is_held_back = self._has_warned = False
@@ -200,7 +200,7 @@ class Scheduler:
 
     def _remove(self, job: Job) -> ActiveRun | None:
         """Under the lock: take a job out of the line. Returns its run instead, if that has begun."""
-        self._asks_without_slot = [each for each in self._asks_without_slot if each is not job]
+        self._asks_without_slot.discard(job)
         if (active := self._run_of(job)) is None and job.outcome is None:
             self._settle(job, AbortedError(_WAIT_INTERRUPTED))
         return active
@@ -346,8 +346,8 @@ class Scheduler:
         elif self._queues.has_room(job, lane, self.active.jobs if self.active else []):
             self._queues.put(job, lane)
         else:
-            if job.is_awaited and job not in self._asks_without_slot:
-                self._asks_without_slot.append(job)
+            if job.is_awaited:
+                self._asks_without_slot.add(job)
             return False
         job.is_accepted = True
         return True

@@ -92,8 +92,7 @@ class Lease:
         conversation = scheduler.conversation
         if conversation.journal is not None or conversation.stopped is not None:
             raise ValueError("the factory must build a new YiemAgent on each call, and this one has been used")
-        state = ConversationState(self._id, max_requests=None)
-        replay(state, self._store.read(self._id))
+        state = replay(ConversationState(self._id, max_requests=None), self._store.read(self._id))
         self._saved = state.step_count
         if not self._saved and conversation.state.messages:  # the factory's `messages=` begin a new conversation
             conversation.unsaved[0] = Step(messages=conversation.state.messages)

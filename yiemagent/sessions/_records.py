@@ -24,7 +24,7 @@ def encode(step: Step, index: int) -> str:
     return to_compact_json(record, ensure_ascii=True, allow_nan=True)
 
 
-def replay(conversation: ConversationState, records: Iterable[str], *, whole: bool = False) -> None:
+def replay(conversation: ConversationState, records: Iterable[str], *, whole: bool = False) -> ConversationState:
     """Apply the records. With `whole`, messages that the agent dropped from its memory stay."""
     for index, record in enumerate(records):
         where = f"Record {index} of conversation {conversation.session_id!r}"
@@ -44,3 +44,4 @@ def replay(conversation: ConversationState, records: Iterable[str], *, whole: bo
         except Exception as error:
             advice = "Nothing was changed. Restore it from a backup, or delete the conversation."
             raise StoreError(f"{where} is damaged ({describe(error):.200}). {advice}") from error
+    return conversation

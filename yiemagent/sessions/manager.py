@@ -118,9 +118,7 @@ class Sessions:
         return EventStream(events)
 
     def _read(self, session_id: str) -> ConversationState:
-        conversation = ConversationState(session_id)
-        replay(conversation, self._store.read(_checked(session_id)), whole=True)
-        return conversation
+        return replay(ConversationState(session_id), self._store.read(_checked(session_id)), whole=True)
 
     def history(self, id: str) -> tuple[Message, ...]:
         """All the messages saved so far. It takes no lease."""
@@ -132,13 +130,11 @@ class Sessions:
             return list(self._read(id).pending)
         found: list[PendingCall] = []
         for session_id in self._store.pending_ids():
-            conversation, records = ConversationState(session_id), self._store.read(session_id)
+            records = self._store.read(session_id)
             try:
-                replay(conversation, records)
+                found += replay(ConversationState(session_id), records).pending
             except StoreError as error:  # one unreadable conversation must not hide all the others
                 log.error("Left out of the pending calls: %s", error)
-            else:
-                found += conversation.pending
         return found
 
     def abort(self, id: str) -> bool:
