@@ -22,7 +22,7 @@ LAYERS = [
     "mcp",
     "tools",
     "_llm",
-    "events messages errors run results models history limits version _base",
+    "events approvals messages errors run results models history limits version _base",
 ]
 RANK = {name: rank for rank, names in enumerate(LAYERS) for name in names.split()}
 MODULES = {".".join(path.relative_to(PACKAGE).with_suffix("").parts): path for path in sorted(PACKAGE.rglob("*.py"))}

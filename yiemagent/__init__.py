@@ -13,6 +13,7 @@ from .api import (
     stream_agent,
     take_response,
 )
+from .approvals import Approve, Decision, Deny
 from .errors import (
     AbortedError,
     AgentBusyError,
@@ -39,6 +40,7 @@ from .events import (
     ToolExecStartEvent,
     ToolExecUpdateEvent,
     TurnEndEvent,
+    TurnResetEvent,
     TurnStartEvent,
 )
 from .history import dump_messages, load_messages
@@ -87,10 +89,12 @@ __all__ = [  # noqa: RUF022 (by topic)
     "TextContent", "ReasoningContent", "ImageContent", "dump_messages", "load_messages",
     # Tools and their hooks
     "tool", "AgentTool", "AgentToolResult", "BeforeToolCallContext", "BeforeToolCallResult", "AfterToolCallContext",
-    "PreparedToolCall", "ImmediateOutcome", "ExecutedOutcome", "FinalizedOutcome", "AgentToolCallBatch", "PendingCall",
+    "PreparedToolCall", "ImmediateOutcome", "ExecutedOutcome", "FinalizedOutcome", "AgentToolCallBatch",
+    # Approvals
+    "PendingCall", "Approve", "Deny", "Decision",
     # Events
     "Event", "RunStartEvent", "RunEndEvent", "TurnStartEvent", "TurnEndEvent", "TextDeltaEvent", "ReasoningDeltaEvent",
-    "ToolExecStartEvent", "ToolExecUpdateEvent", "ToolExecEndEvent", "RetryEvent", "ErrorEvent",
+    "ToolExecStartEvent", "ToolExecUpdateEvent", "ToolExecEndEvent", "RetryEvent", "TurnResetEvent", "ErrorEvent",
     # Errors
     "AgentError", "LLMError", "ContextOverflowError", "MCPError", "LimitError", "OutputError", "AbortedError",
     "ApprovalPendingError", "ConflictError", "AgentBusyError", "AgentStoppedError", "AgentTimeoutError",

@@ -9,6 +9,7 @@ from ._base.fork import PerProcess
 from ._base.sinks import Sinks
 from ._llm.calling import models_of
 from ._run.conversation import Conversation, ConversationState, error_result
+from ._run.output import as_output_type
 from ._run.settings import Settings
 from ._scheduler.scheduler import Scheduler
 from .events import Scope
@@ -58,6 +59,7 @@ class YiemAgent:
         retry: Retry = Retry(),  # noqa: B008 (frozen)
         thread_scope: Scope | None = None,
         read_leaked_calls: bool = True,
+        output_type: Any = None,
     ) -> None:
         _expect(callable(llm_call), "llm_call", "a function or a client such as OpenAIChat(name)", llm_call)
         refuse_async(llm_call, "llm_call")
@@ -83,6 +85,7 @@ class YiemAgent:
             retry=retry,
             thread_scope=thread_scope,
             read_leaked_calls=bool(read_leaked_calls),
+            output=None if output_type is None else as_output_type(output_type),
         )
         conversation = self._conversation = Conversation(ConversationState(session_id, history))
         self._schedulers = PerProcess(lambda: Scheduler(settings, conversation))

@@ -15,11 +15,13 @@ from ._run.steps import Step
 from ._scheduler.queues import Job, Lane
 from ._scheduler.scheduler import Scheduler
 from .agent import STOPPED, YiemAgent, scheduler_of
-from .errors import AbortedError, AgentError, ConflictError
+from .approvals import DecisionLike
+from .errors import AbortedError, AgentError, ApprovalPendingError, ConflictError
 from .events import Event
 from .history import to_user_message
 from .messages import UserMessage
-from .results import Output, Response
+from .results import Output, Response, TypeForm
+from .run import RunContext
 
 Prompt = str | Mapping[str, Any] | UserMessage
 
@@ -60,7 +62,7 @@ def prompt_agent(
     *,
     timeout: float | None = 30,
     deps: Any = None,
-    output_type: type[Output] | None = None,
+    output_type: TypeForm[Output] | None = None,
     request_id: str | None = None,
     options: Mapping[str, Any] | None = None,
 ) -> Ticket[Output]:
@@ -75,7 +77,7 @@ def follow_up(
     *,
     timeout: float | None = 30,
     deps: Any = None,
-    output_type: type[Output] | None = None,
+    output_type: TypeForm[Output] | None = None,
     request_id: str | None = None,
     options: Mapping[str, Any] | None = None,
 ) -> Ticket[Output]:
@@ -95,37 +97,56 @@ def take_response(agent_or_ticket: YiemAgent | Ticket[Output], timeout: float | 
     return _response_or_raise(scheduler_of(agent_or_ticket).take(None, timeout))
 
 
+def _run_here(agent: YiemAgent, given: RunInput, timeout: float | None) -> Response:
+    return _for_caller(scheduler_of(agent).ask(given, check_timeout(timeout)), given)
+
+
+def _for_caller(outcome: Outcome, given: RunInput) -> Response:
+    response = _response_or_raise(outcome)
+    if given.parent is not None and response.pending:  # the tool would take the response for an empty answer
+        names = ", ".join(each.tool_call.name for each in response.pending)
+        raise ApprovalPendingError(f"The inner agent did not finish, as it needs approval for: {names}.")
+    return response
+
+
 def ask_agent(
     agent: YiemAgent,
     message: Prompt,
     *,
     timeout: float | None = None,
     deps: Any = None,
-    output_type: type[Output] | None = None,
+    output_type: TypeForm[Output] | None = None,
     request_id: str | None = None,
     options: Mapping[str, Any] | None = None,
+    parent: RunContext | None = None,
 ) -> Response[Output]:
-    """Wait for the agent's turn, then run on this thread. `timeout` is one deadline for the wait and the run."""
-    given = RunInput(to_user_message(message), deps, output_type, request_id, options)
-    return _response_or_raise(scheduler_of(agent).ask(given, check_timeout(timeout)))
+    """Wait for the agent's turn, then run on this thread. `timeout` is one deadline for the wait and the run.
+
+    In a tool, give `parent=run`. This run then ends when that one is aborted, has its `deps` unless given others, and
+    counts towards its usage, cost and limits. If it needs approval, it raises `ApprovalPendingError`.
+    """
+    given = RunInput(to_user_message(message), deps, output_type, request_id, options, parent=parent)
+    return _run_here(agent, given, timeout)
 
 
 def resume_agent(
     agent: YiemAgent,
-    decisions: Mapping[str, bool | str] | None = None,
+    decisions: Mapping[str, DecisionLike] | None = None,
     *,
     timeout: float | None = None,
     deps: Any = None,
-    output_type: type[Output] | None = None,
+    output_type: TypeForm[Output] | None = None,
     request_id: str | None = None,
     options: Mapping[str, Any] | None = None,
+    parent: RunContext | None = None,
 ) -> Response[Output]:
     """As `ask_agent`, with no new message: go on after approvals, or after a run that failed part way.
 
-    `decisions` has each pending call's id, with True to allow it, or False or a reason to deny it.
+    `decisions` has each pending call's id, with True or `Approve(...)` to allow it, and False, a reason or
+    `Deny(...)` to deny it.
     """
-    given = RunInput(None, deps, output_type, request_id, options, decisions)
-    return _response_or_raise(scheduler_of(agent).ask(given, check_timeout(timeout)))
+    given = RunInput(None, deps, output_type, request_id, options, decisions, parent=parent)
+    return _run_here(agent, given, timeout)
 
 
 def stream_agent(
@@ -134,18 +155,19 @@ def stream_agent(
     *,
     timeout: float | None = None,
     deps: Any = None,
-    output_type: type | None = None,
+    output_type: Any = None,
     request_id: str | None = None,
     options: Mapping[str, Any] | None = None,
+    parent: RunContext | None = None,
 ) -> Generator[Event, None, None]:
     """`ask_agent` as a generator of events. Nothing starts before the first `next`, and closing it aborts the run."""
     scheduler_of(agent)  # so that a wrong argument is refused now, and not at the first `next`
-    given = RunInput(to_user_message(message), deps, output_type, request_id, options)
+    given = RunInput(to_user_message(message), deps, output_type, request_id, options, parent=parent)
     return stream_run(agent, given, check_timeout(timeout))
 
 
 def stream_run(agent: YiemAgent, given: RunInput, timeout: float | None) -> Generator[Event, None, None]:
-    _response_or_raise((yield from scheduler_of(agent).stream(given, timeout)))
+    _for_caller((yield from scheduler_of(agent).stream(given, timeout)), given)
 
 
 @overload

@@ -39,6 +39,8 @@ def _shape(cls: Any) -> tuple[str, tuple[str, ...]]:
 def _plain(value: Any) -> Any:
     if value is None or isinstance(value, str | int):
         return value
+    if isinstance(value, Event):
+        return value.to_dict()
     if isinstance(value, BaseException):
         return {"type": type(value).__name__, "message": str(value)}
     if isinstance(value, AgentToolResult):
@@ -98,6 +100,11 @@ class ReasoningDeltaEvent(Event):
 
 
 @frozen
+class TurnResetEvent(Event):
+    """The turn begins anew, so drop the text and reasoning since its `TurnStartEvent`. Only stored runs send it."""
+
+
+@frozen
 class ToolExecStartEvent(Event):
     tool_call_id: str
     tool_name: str
@@ -143,3 +150,11 @@ class ErrorEvent(Event):
     @property
     def message(self) -> str:
         return str(self.error)
+
+
+_BUILT_IN = frozenset((Event, *Event.__subclasses__()))  # those above, as the application's do not exist yet
+
+
+def is_built_in(event: Event) -> bool:
+    """False for an event of the application's own."""
+    return type(event) in _BUILT_IN

@@ -6,9 +6,11 @@ from datetime import datetime
 from typing import Any
 
 import cattrs
-from attrs import evolve
+from attrs import evolve, fields, has
+from cattrs.gen import make_dict_unstructure_fn, override
 
 from . import messages
+from ._base.added import ADDED
 from ._base.jsonable import from_json
 from .errors import LimitError
 from .limits import MAX_MESSAGE_CHARS
@@ -21,6 +23,8 @@ _BLOCKS = {"text": messages.TextContent, "reasoning": messages.ReasoningContent,
 _ROLES = {"user": messages.UserMessage, "assistant": messages.AssistantMessage, "tool": messages.ToolResultMessage}
 
 
+FREE_FORM = (Any, dict[str, Any])
+
 # For the library's own values. What it writes is a stored format: change it only with a migration.
 converter = cattrs.Converter(
     detailed_validation=False, forbid_extra_keys=True, unstruct_collection_overrides={tuple: list}
@@ -30,7 +34,14 @@ converter.register_structure_hook(datetime, lambda text, _: datetime.fromisoform
 converter.register_structure_hook(Content, lambda data, _: _BLOCKS[data["type"]](**data))
 converter.register_structure_hook(Message, lambda data, _: sealed(converter.structure(data, _class_of(data))))
 # Free-form fields hold plain JSON already. Walking them would gain nothing, and deep ones would overflow the stack.
-converter.register_unstructure_hook_func(lambda kind: kind in (Any, dict[str, Any]), lambda value: value)
+converter.register_unstructure_hook_func(lambda kind: kind in FREE_FORM, lambda value: value)
+
+
+@converter.register_unstructure_hook_factory(lambda kind: isinstance(kind, type) and has(kind))
+def _without_unused_new_fields(cls: Any) -> Callable[[Any], Any]:
+    """What uses nothing new is written just as 0.9 wrote it."""
+    added: Any = {each.name: override(omit_if_default=True) for each in fields(cls) if ADDED in each.metadata}
+    return make_dict_unstructure_fn(cls, converter, **added)
 
 
 def _class_of(data: Mapping[str, Any]) -> Any:

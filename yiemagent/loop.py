@@ -15,11 +15,12 @@ from ._llm.formats.request import format_request
 from ._run.answers import Answers
 from ._run.batch import Batch
 from ._run.conversation import error_result
-from ._run.inputs import RunInput
+from ._run.decisions import decisions_for
 from ._run.state import Conclusion, Ending, RunState, as_agent_error
-from ._run.steps import Begin, Pause
+from ._run.steps import Pause
 from ._run.turn import Turn
 from ._run.window import Window
+from .approvals import Decision
 from .errors import LimitError
 from .events import RunStartEvent, TextDeltaEvent, TurnEndEvent, TurnStartEvent
 from .history import paired, to_message
@@ -47,14 +48,14 @@ class Run:
     `take_prompts` gives the messages that were sent since the run began, and that it should answer too.
     """
 
-    def __init__(self, given: RunInput, state: RunState, take_prompts: Callable[[], list[Message]]) -> None:
-        self._given = given
+    def __init__(self, state: RunState, take_prompts: Callable[[], list[Message]]) -> None:
+        given = self._given = state.given
         self._state = state
         self._take_prompts = take_prompts
         self._settings = state.settings
         self._events = state.events
         self._options = given.options
-        self._answers = Answers(given.output, state.signal)
+        self._answers = Answers(None, state.signal)  # until `_begin` knows the run's `output_type`
         reply_tokens = given.options.get("max_tokens") or given.options.get("max_completion_tokens")
         self._window = Window(state.conversation.state.window, self._settings.model, reply_tokens)
         self._encoded: dict[object, Any] = {}  # where a client keeps the messages that it has converted in this run
@@ -67,10 +68,8 @@ class Run:
             self._events.emit(RunStartEvent(**self._events.ids))
             yield
             ending = yield from self._begin()
-            turn = 0
             while ending is None:
-                turn += 1
-                ending = yield from self._take_turn(turn)
+                ending = yield from self._take_turn()
             return ending
         except BaseException as error:
             state.signal.abort(failure := as_agent_error(error))
@@ -85,53 +84,40 @@ class Run:
         raise_if_aborted(state.signal)
         given.check_message(conversation)
         given.check_decisions(conversation)
+        self._answers = Answers(given.output_for(state.conversation, self._settings.output), state.signal)
         if (response := conversation.first_response(given.request_id)) is not None:
             self._answers.read_again(response)
             self._say(response.text)
             return response
-        is_repeat = given.request_id in conversation.unanswered  # its first run failed part way
-        state.begin = Begin(given.request_id, given.fingerprint, resumed=is_repeat or given.message is None)
-        if is_repeat:
+        if state.take_up_input():
             self._drop_tool_choice()
-        elif given.message is not None:
-            state.stage(given.message)
         if pause := conversation.pause:
-            decided = pause.decided | {pause.pending[key]: decision for key, decision in given.decisions.items()}
+            decided = decisions_for(pause, given.decisions)
             reply: Any = conversation.messages[-1]
             return (yield from self._run_batch(reply, self._prepare_context(), decided))
         return None
 
-    def _take_turn(self, number: int) -> Generator[None, None, Conclusion | None]:
+    def _take_turn(self) -> Generator[None, None, Conclusion | None]:
         """Ask the model once, and run the calls in its reply. None if the run goes on."""
-        self._check_limits(number)
-        if number > 1 and not self._answers.correction and (prompts := self._take_prompts()):
-            self._state.stage(*prompts)
+        state = self._state
+        raise_if_aborted(state.signal)
+        state.check_limits()
+        if state.turns and not self._answers.correction and (prompts := self._take_prompts()):
+            state.stage(*prompts)
         context = self._prepare_context()
-        reply = yield from self._ask_model(context, number)
+        state.turns += 1
+        reply = yield from self._ask_model(context, state.turns)
         self._drop_tool_choice()
         if not (calls := calls_of(reply)):
             return self._answers.read_text(reply)
         if len(calls) > MAX_BATCH_CALLS:
             raise LimitError(f"The model asked for {len(calls)} calls at once; the limit is {MAX_BATCH_CALLS}.")
-        self._state.commit(messages=(reply,))
+        state.commit(messages=(reply,))
         return (yield from self._run_batch(reply, context, {}))
 
     def _drop_tool_choice(self) -> None:
         """It holds for the first turn only. A model that must call a tool in every turn can never answer."""
         self._options = {name: value for name, value in self._options.items() if name != "tool_choice"}
-
-    def _check_limits(self, turn: int) -> None:
-        raise_if_aborted(self._state.signal)
-        limits, usage = self._settings.limits, self._state.usage
-        for name, used, limit in (
-            ("max_turns", turn - 1, limits.max_turns),
-            ("max_tokens", usage.input_tokens + usage.output_tokens, limits.max_tokens),
-            ("max_cost", self._state.cost or 0, limits.max_cost),
-        ):
-            if limit is not None and used >= limit:
-                raise LimitError(
-                    f"The run reached {name}={limit} with no answer. Raise it in Limits, or go on with resume_agent."
-                )
 
     def _prepare_context(self) -> AgentContext:
         settings, run = self._settings, self._state.context
@@ -183,7 +169,7 @@ class Run:
         )
 
     def _run_batch(
-        self, reply: AssistantMessage, context: AgentContext, decided: Mapping[str, bool | str]
+        self, reply: AssistantMessage, context: AgentContext, decided: Mapping[str, Decision]
     ) -> Generator[None, None, Conclusion | None]:
         """Run a reply's calls. None if the run goes on."""
         answers = self._answers.read_calls(reply)

@@ -11,7 +11,9 @@ from typing import Any, Literal, Self, TypeAlias, TypeVar
 from attrs import Attribute, evolve, field, frozen
 from attrs.validators import instance_of
 
+from ._base.added import IGNORABLE, loads_old_pickles
 from ._base.sealed import seal, sealable
+from .approvals import Decision
 from .models import NO_USAGE, LLMUsage
 
 _IMAGE_SIGNATURES = {"png": rb"\x89PNG", "jpeg": rb"\xff\xd8\xff", "gif": rb"GIF8", "webp": rb"RIFF....WEBP"}
@@ -165,6 +167,7 @@ class AssistantMessageToolCall(AssistantMessage):
     tool_calls: tuple[AgentToolCall, ...] = field(default=(), converter=_calls)
 
 
+@loads_old_pickles
 @sealable("details", "metadata")
 @frozen
 class ToolResultMessage(HasText):
@@ -177,6 +180,7 @@ class ToolResultMessage(HasText):
     is_error: bool = False
     timestamp: datetime = field(factory=_now, converter=_utc)
     metadata: dict[str, Any] = field(factory=dict, kw_only=True)
+    decision: Decision | None = field(default=None, kw_only=True, metadata=IGNORABLE)  # if a person was asked
     role: Literal["tool"] = field(default="tool", kw_only=True, repr=False, validator=_fixed)
 
 

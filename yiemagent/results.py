@@ -1,21 +1,25 @@
 """What a tool returns, and what a run returns."""
 
 from collections.abc import Iterable
+from datetime import datetime
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from attrs import field, frozen
-from attrs.validators import instance_of, optional
+from attrs.validators import ge, instance_of, optional
 
+from ._base.added import IGNORABLE, loads_old_pickles
 from ._base.jsonable import to_json
 from .messages import AgentToolCall, Content, HasText, Message, TextContent, to_content
 from .models import NO_USAGE, LLMUsage
 
 if TYPE_CHECKING:
     import typing_extensions
+    from typing_extensions import TypeForm as TypeForm
 
     Output = typing_extensions.TypeVar("Output", default=Any)
 else:
     Output = TypeVar("Output")
+    TypeForm = type
 
 
 def _result_content(value: object) -> tuple[Content, ...]:
@@ -29,17 +33,23 @@ def _result_content(value: object) -> tuple[Content, ...]:
     return (TextContent(to_json(value)),)
 
 
+@loads_old_pickles
 @frozen
 class AgentToolResult(HasText):
-    """`content` is for the model: text, content blocks, or a value to send as JSON. `details` is the application's."""
+    """`content` is for the model: text, content blocks, or a value to send as JSON. `details` is the application's.
+
+    `usage` and `cost` are those of work that the tool paid for. They count towards the run's.
+    """
 
     content: tuple[Content, ...] = field(default=(), converter=_result_content)
     details: Any = None
     usage: LLMUsage | None = field(default=None, validator=optional(instance_of(LLMUsage)))
     terminate: bool = False
     is_error: bool | None = None
+    cost: float | None = field(default=None, kw_only=True, validator=optional(ge(0)), metadata=IGNORABLE)
 
 
+@loads_old_pickles
 @frozen
 class ToolListing(AgentToolResult):
     """The result of `listTools`, which also names the tools that it brought in."""
@@ -47,6 +57,7 @@ class ToolListing(AgentToolResult):
     added_tool_names: tuple[str, ...] = field(default=(), kw_only=True)
 
 
+@loads_old_pickles
 @frozen
 class PendingCall:
     """A tool call that waits for a decision. `id` is the key for `resume_agent`, and is never used again."""
@@ -54,6 +65,8 @@ class PendingCall:
     id: str
     session_id: str | None
     tool_call: AgentToolCall
+    reason: str = field(default="", kw_only=True, metadata=IGNORABLE)  # what the hook that asked for approval said
+    since: datetime | None = field(default=None, kw_only=True, metadata=IGNORABLE)  # when the call began to wait
 
 
 class Response(dict[str, Any], Generic[Output]):

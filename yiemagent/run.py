@@ -9,7 +9,7 @@ from attrs import define, evolve, field, frozen
 from ._base.logs import log
 from ._base.threads import Condition
 from .errors import AbortedError, AgentError
-from .events import Event, ToolExecUpdateEvent
+from .events import Event, ToolExecUpdateEvent, is_built_in
 
 if TYPE_CHECKING:
     import typing_extensions
@@ -104,10 +104,16 @@ class RunContext(Generic[Deps]):
     _state: Any = field(default=None, repr=False, alias="_state")
 
     def emit(self, event: Event) -> None:
-        """Send an event to the agent's sink and stream, marked with this run's ids."""
+        """Send an event to the agent's sink and stream, marked with this run's ids.
+
+        The library's events of another run, such as an inner agent's, go out as this tool's progress. As they are, a
+        reader would take that run's text for this one's, and its end for this one's end.
+        """
         if not isinstance(event, Event):
             raise TypeError(f"emit takes an Event, not {type(event).__name__}; a tool can call run.progress(value)")
-        if self._event_sink is not None:
+        if is_built_in(event) and event.run_id not in ("", self.run_id):
+            self.progress(event)
+        elif self._event_sink is not None:
             self._event_sink(evolve(event, run_id=self.run_id, session_id=self.session_id))
 
     def progress(self, partial: Any) -> None:

@@ -20,6 +20,7 @@ SHOWN: Shown = {
     events.RunStartEvent: (),
     events.TurnStartEvent: ("turn",),
     events.TurnEndEvent: ("turn",),
+    events.TurnResetEvent: (),
     events.TextDeltaEvent: ("text",),
     events.ToolExecStartEvent: ("tool_call_id", "tool_name"),
     events.ToolExecEndEvent: ("tool_call_id", "tool_name", "is_error"),
@@ -99,6 +100,8 @@ def _visible(event: Event, shown: Shown) -> dict[str, Any] | None:
     if names is None or (isinstance(event, events.RunEndEvent) and event.response is None):
         return None
     data = {name: data[name] for name in ("type", "run_id", *names)}
+    if isinstance(event, events.ToolExecUpdateEvent) and isinstance(event.partial_result, Event):
+        data["partial_result"] = _visible(event.partial_result, shown)  # an inner agent's event, under the same rules
     if response := data.get("response"):
         del response["usage"], response["cost"]
         for call in response["pending"] if shown[events.ToolExecUpdateEvent] is None else ():

@@ -1,18 +1,36 @@
+import json
+from dataclasses import dataclass
+
 import pytest
 
-from tests.support.agents import WAIT, Gate, assert_acceptable, assert_balanced, echo, library_threads, results, using
+from tests.support.agents import (
+    WAIT,
+    Gate,
+    add,
+    assert_acceptable,
+    assert_balanced,
+    echo,
+    library_threads,
+    results,
+    texts,
+    using,
+)
 from yiemagent import (
     AbortedError,
     AgentContext,
     AgentStoppedError,
     ApprovalPendingError,
+    Approve,
     BeforeToolCallResult,
     ConflictError,
+    Deny,
     LLMError,
     LLMUsage,
     YiemAgent,
     ask_agent,
+    dump_messages,
     follow_up,
+    load_messages,
     prompt_agent,
     resume_agent,
     rewind_agent,
@@ -20,6 +38,7 @@ from yiemagent import (
     take_response,
     tool,
 )
+from yiemagent.sessions import MemoryStore, Sessions
 from yiemagent.testing import ScriptedModel, tool_call
 
 
@@ -174,3 +193,131 @@ def test_a_wrong_decision_starts_no_run_and_a_wait_behind_an_approval_names_it()
     assert (events, shop.agent.state.error_message) == ([], None)
     with pytest.raises(TimeoutError, match="resume_agent"):
         take_response(behind, 0)
+
+
+def paused(*replies, store=None, **options):
+    """A stored conversation whose first batch waits for approval, and the list of what was paid."""
+    paid, model = [], ScriptedModel(tool_call("pay", amount=90), *replies)
+
+    @tool(needs_approval=True)
+    def pay(amount: int) -> str:
+        paid.append(amount)
+        return "paid"
+
+    sessions = Sessions(lambda: YiemAgent(model, tools=[pay], **options), store or MemoryStore())
+    with sessions.open("a") as agent:
+        (pending,) = ask_agent(agent, "Pay.").pending
+    return sessions, pending, paid, model
+
+
+def test_an_edit_is_what_runs_and_the_model_and_the_record_say_so():
+    seen = []
+    sessions, pending, paid, model = paused("done", before_tool_call=lambda call: seen.append(call.args))
+    with sessions.open("a") as agent:
+        resume_agent(agent, {pending.id: Approve({"amount": "40"}, by="ann")})
+    _, call, result, _ = sessions.history("a")
+    assert (paid, seen) == ([40], [{"amount": 90}, {"amount": 40}])
+    assert call.tool_calls[0].arguments == {"amount": 90}
+    assert (result.decision.approved, result.decision.by, result.decision.arguments) == (True, "ann", {"amount": "40"})
+    assert pending.since <= result.decision.at <= result.timestamp
+    assert texts(model.requests[-1], "tool") == ['[A person changed this call\'s arguments to: {"amount": "40"}]paid']
+    assert load_messages(json.loads(json.dumps(dump_messages([result])))) == (result,)
+
+
+@pytest.mark.parametrize("arguments", [{}, {"amount": "all"}, {"amount": 1, "to": "me"}])
+def test_an_invalid_edit_raises_and_changes_nothing(arguments):
+    sessions, pending, paid, _ = paused("done", store=(store := MemoryStore()))
+    records = store.read("a")
+    with sessions.open("a") as agent:
+        with pytest.raises(ConflictError, match=r"edited call to pay cannot run.*(amount|'to')"):
+            resume_agent(agent, {pending.id: Approve(arguments)}, request_id="click")
+        assert (paid, store.read("a"), agent.pending) == ([], records, (pending,))
+        assert resume_agent(agent, {pending.id: Approve({"amount": 5})}, request_id="click").text == "done"
+
+
+@pytest.mark.parametrize(
+    ("decision", "by", "reason"), [(Deny("too dear", by=7), 7, "too dear"), (Deny(), None, ""), ("no", None, "no")]
+)
+def test_a_denial_is_recorded_and_the_model_reads_only_its_reason(decision, by, reason):
+    sessions, pending, paid, _ = paused("done")
+    with sessions.open("a") as agent:
+        resume_agent(agent, {pending.id: decision})
+    result = sessions.history("a")[2]
+    assert (paid, result.decision.approved, result.decision.by, result.decision.reason) == ([], False, by, reason)
+    assert result.text == f"Tool execution was blocked: {reason or 'the call was denied'}"
+
+
+def test_a_pending_call_has_the_hooks_reason_in_any_worker():
+    sessions, pending, _, _ = paused(before_tool_call=lambda _: BeforeToolCallResult(False, "over 50", True))
+    assert pending.reason == "over 50"
+    assert sessions.pending() == [pending]
+
+
+def test_an_edit_survives_a_second_round_of_approval():
+    ran, flagged = [], set()
+    note = tool(lambda text: ran.append(text), name="note")
+    model = ScriptedModel([tool_call("note", text="a"), tool_call("note", text="b")], "done")
+
+    def hook(call):
+        return BeforeToolCallResult(needs_approval=call.args["text"] in flagged)
+
+    sessions = Sessions(lambda: YiemAgent(model, tools=[note], before_tool_call=hook), MemoryStore())
+    flagged.add("a")
+    with sessions.open("a") as agent:
+        (first,) = ask_agent(agent, "go").pending
+        flagged.add("b")
+        (second,) = resume_agent(agent, {first.id: Approve({"text": "edited"}, by="ann")}).pending
+    with sessions.open("a") as agent:
+        resume_agent(agent, {second.id: Approve(by="bo")})
+    assert ran == ["edited", "b"]
+    assert [each.decision.by for each in sessions.history("a")[2:4]] == ["ann", "bo"]
+
+
+@pytest.mark.parametrize(
+    "make", [lambda: Approve([1]), lambda: Approve({"a": object()}), lambda: Approve(by=object()), lambda: Deny(None)]
+)
+def test_a_decision_that_could_not_be_stored_is_refused_when_it_is_made(make):
+    with pytest.raises(TypeError):
+        make()
+
+
+@dataclass
+class Receipt:
+    amount: int
+
+
+@pytest.mark.parametrize("is_stored", [False, True])
+def test_a_resumed_run_keeps_its_output_type(is_stored):
+    model = ScriptedModel(tool_call("add", a=1, b=2), tool_call("final_answer", amount=3), "plain text")
+    sessions = Sessions(lambda: YiemAgent(model, tools=[tool(add, needs_approval=True)]), MemoryStore())
+    with sessions.open("a") as agent:
+        (pending,) = ask_agent(agent, "go", output_type=Receipt).pending
+        response = None if is_stored else resume_agent(agent, {pending.id: True})
+    with sessions.open("a") as agent:
+        assert (response or resume_agent(agent, {pending.id: True})).output == Receipt(3)
+        assert ask_agent(agent, "and now?").output is None
+
+
+def test_a_worker_that_cannot_find_the_output_type_asks_for_it():
+    @dataclass
+    class Local:
+        amount: int
+
+    model = ScriptedModel(tool_call("add", a=1, b=2), tool_call("final_answer", amount=3))
+    sessions = Sessions(lambda: YiemAgent(model, tools=[tool(add, needs_approval=True)]), MemoryStore())
+    with sessions.open("a") as agent:
+        (pending,) = ask_agent(agent, "go", output_type=Local).pending
+    with sessions.open("a") as agent:
+        with pytest.raises(ConflictError, match=r"output_type=.*Local"):
+            resume_agent(agent, {pending.id: True})
+        assert resume_agent(agent, {pending.id: True}, output_type=Local).output == Local(3)
+
+
+def test_an_agents_output_type_is_the_default_for_its_runs():
+    @dataclass
+    class Other:
+        name: str
+
+    agent = YiemAgent(ScriptedModel('{"amount": 1}', '{"name": "x"}'), output_type=Receipt)
+    assert ask_agent(agent, "a").output == Receipt(1)
+    assert ask_agent(agent, "b", output_type=Other).output == Other("x")

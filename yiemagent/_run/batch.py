@@ -1,6 +1,5 @@
 """One reply's tool calls, from the first hook to the last result."""
 
-import secrets
 from collections.abc import Generator, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -9,16 +8,19 @@ from attrs import Factory, define, evolve
 
 from .._base.cancel import CancelScope
 from .._base.jsonable import to_jsonable_or_repr
+from ..approvals import Decision
 from ..errors import describe
 from ..events import ToolExecEndEvent, ToolExecStartEvent, scopes_of
 from ..limits import MAX_PARALLEL_CALLS
-from ..messages import AgentToolCall, Content, ImageContent, TextContent, ToolResultMessage, calls_of, sealed
+from ..messages import AgentToolCall, Content, ReasoningContent, TextContent, ToolResultMessage, calls_of, sealed
+from ..models import NO_USAGE
 from ..results import AgentToolResult, ToolListing
 from ..run import raise_if_aborted
 from ..tools import outcomes
 from ..tools._execution import Execution
 from ..tools._lifecycle import CallSite, blocked, execute_call, finalize_call, prepare_call, refusal
 from ..tools.outcomes import AgentToolCallBatch, FinalizedOutcome, ImmediateOutcome, PreparedToolCall
+from .decisions import check_edit, edited, pause_for
 from .state import RunState
 from .steps import Pause
 
@@ -37,25 +39,27 @@ class Batch:
 
     _site: CallSite
     _state: RunState
-    _decided: Mapping[str, bool | str]
+    _decided: Mapping[str, Decision]
     _answered: Mapping[str, ImmediateOutcome]
     _results: dict[str, ToolResultMessage] = Factory(dict)
     _all_terminate: bool = True
 
     def __attrs_post_init__(self) -> None:
         self._settings, self._events = self._state.settings, self._state.events
-        self._calls = calls_of(self._site.message)
+        self._calls = [edited(call, self._decided.get(call.id)) for call in calls_of(self._site.message)]
         self._contexts = {
             call.id: evolve(self._state.context, tool_call_id=call.id, tool_name=call.name) for call in self._calls
         }
 
     def steps(self) -> Generator[None, None, AgentToolCallBatch | Pause]:
+        for call in self._calls:
+            check_edit(call, self._decided.get(call.id), self._site.context.tools, self._contexts[call.id])
         # All calls are prepared before any runs, because a hook may ask for approval of the last one.
         plan = {call.id: self._prepare(call) for call in self._calls}
         raise_if_aborted(self._state.signal)
-        unapproved = [key for key, each in plan.items() if type(each) is outcomes.UnapprovedToolCall]
-        if waiting := [key for key in unapproved if key not in self._decided]:
-            return Pause({secrets.token_hex(12): key for key in waiting}, dict(self._decided))
+        unapproved = [each for each in plan.values() if isinstance(each, outcomes.UnapprovedToolCall)]
+        if waiting := [each for each in unapproved if each.tool_call.id not in self._decided]:
+            return pause_for(waiting, self._decided)
         width = self._width()
         pool = ThreadPoolExecutor(width, "yiemagent-tool") if width > 1 else None
         try:
@@ -76,8 +80,8 @@ class Batch:
 
     def _prepare(self, call: AgentToolCall) -> PreparedToolCall | ImmediateOutcome:
         raise_if_aborted(self._state.signal)
-        if (decision := self._decided.get(call.id, True)) is not True:
-            return blocked(decision or "the call was denied")
+        if (decision := self._decided.get(call.id)) and not decision.approved:
+            return blocked(decision.reason or "the call was denied")
         return self._answered.get(call.id) or prepare_call(call, self._site, self._contexts[call.id])
 
     def _width(self) -> int:
@@ -145,26 +149,29 @@ class Batch:
         content = _cut(result.content, self._settings.limits.max_result_chars)
         details = None if result.details is None else to_jsonable_or_repr(result.details)
         added = result.added_tool_names if isinstance(result, ToolListing) else ()
-        message = sealed(ToolResultMessage(call.id, call.name, content, details, result.usage, added, outcome.is_error))
-        if result.usage is not None:
-            self._state.spend(result.usage)
+        parts = (content, details, result.usage, added, outcome.is_error)
+        message = sealed(ToolResultMessage(call.id, call.name, *parts, decision=self._decided.get(call.id)))
+        if result.usage is not None or result.cost is not None:
+            self._state.spend(result.usage or NO_USAGE, result.cost)
         self._state.commit(results=(message,))
         self._results[call.id] = message
         self._all_terminate = self._all_terminate and bool(result.terminate)
         if call.id not in self._answered:
-            shown = AgentToolResult(content, result.details, result.usage, result.terminate, outcome.is_error)
+            shown = AgentToolResult(
+                content, result.details, result.usage, result.terminate, outcome.is_error, cost=result.cost
+            )
             self._events.emit(ToolExecEndEvent(call.id, call.name, shown, outcome.is_error, **self._events.ids))
 
 
 def _cut(content: tuple[Content, ...], max_chars: int | None) -> tuple[Content, ...]:
-    """The content with at most that many characters of text, and a note if any were cut. Images all stay."""
-    total = sum(len(block.text) for block in content if not isinstance(block, ImageContent))
+    """The content with at most that many characters of text, and a note if any were cut. Other blocks all stay."""
+    total = sum(len(block.text) for block in content if isinstance(block, TextContent | ReasoningContent))
     if max_chars is None or total <= max_chars:
         return content
     kept: list[Any] = []
     room = int(max_chars)
     for block in content:
-        if isinstance(block, ImageContent):
+        if not isinstance(block, TextContent | ReasoningContent):
             kept.append(block)
         elif room > 0:
             kept.append(evolve(block, text=block.text[:room]))

@@ -7,7 +7,8 @@ the same reason an interrupt cannot leave half a step behind.
 """
 
 from copy import copy
-from typing import Protocol
+from datetime import datetime
+from typing import Any, Protocol
 
 from attrs import define, evolve, field, frozen
 
@@ -74,6 +75,8 @@ class ConversationState:
     cost: float | None = None
     summary: Summary | None = None
     window: WindowFacts | None = None
+    mends: tuple[str, ...] = ()
+    output_type: str | None = None  # the name of the one that the last exchange asked for
     # The last reply's calls, until each has its result. The results then enter `messages` together, in order.
     open_calls: tuple[AgentToolCall, ...] = ()
     started: frozenset[str] = frozenset()
@@ -100,9 +103,15 @@ class ConversationState:
 
     @property
     def pending(self) -> tuple[PendingCall, ...]:
+        if (pause := self.pause) is None:
+            return ()
         calls = {call.id: call for call in self.open_calls}
-        waiting = self.pause.pending.items() if self.pause else ()
-        return tuple(PendingCall(key, self.session_id, calls[call_id]) for key, call_id in waiting if call_id in calls)
+        since = datetime.fromisoformat(pause.since) if pause.since else self.messages[-1].timestamp  # 0.9 kept none
+        return tuple(
+            PendingCall(key, self.session_id, calls[call_id], reason=pause.reasons.get(call_id, ""), since=since)
+            for key, call_id in pause.pending.items()
+            if call_id in calls
+        )
 
     def since(self, position: int) -> tuple[Message, ...]:
         return self.messages[max(position - self.forgotten, 0) :]
@@ -141,6 +150,7 @@ class ConversationState:
             self.messages, self.forgotten = self.since(step.forget_to), step.forget_to
         self.summary = step.summary or self.summary
         self.window = step.window or self.window
+        self.mends = self.mends if step.mends is None else step.mends
         self.usage += step.usage
         self.cost = add_costs(self.cost, step.cost)
         self.step_count += 1
@@ -157,7 +167,8 @@ class ConversationState:
 
     def _begin(self, begin: Begin) -> None:
         if not begin.resumed:
-            self.unanswered = ()
+            self.unanswered, self.output_type = (), None
+        self.output_type = begin.output_type or self.output_type
         if begin.request_id is not None and begin.request_id not in self.unanswered:
             self.unanswered += (begin.request_id,)
             self.requests = self.requests | {begin.request_id: Request(begin.fingerprint)}
@@ -193,6 +204,7 @@ class Conversation:
         self.unsaved: dict[int, Step] = {}
         # Why the agent was stopped. It is kept here, and not in the scheduler, so that a forked child inherits it.
         self.stopped: str | None = None
+        self.output_type: Any = None  # the type itself that `state.output_type` names, if it was given to this agent
 
     def commit(self, step: Step) -> None:
         """Apply a step, and save it if there is a store. Memory comes first, so that it stays valid if saving fails."""

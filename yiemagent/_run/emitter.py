@@ -26,6 +26,7 @@ class Emitter:
         self.streaming = streaming
         self.is_heard = streaming or bool(sinks)
         self.shows_text = streaming or sinks.show_text
+        self.can_reset = False  # whether its readers understand a `TurnResetEvent`, which takes text back
         self.unread: deque[Event] = deque()  # the events that a stream has yet to yield
         self.changed = Condition()  # notified when one is added there, and when a call on another thread ends
         self._sinks = sinks

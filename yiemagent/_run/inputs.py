@@ -1,17 +1,20 @@
 """What one caller gives a run."""
 
 import hashlib
+import sys
 from collections.abc import Mapping
 from copy import deepcopy
+from functools import reduce
 from typing import Any
 
 from attrs import astuple, field, frozen
-from attrs.converters import optional
 
 from .._base.jsonable import to_json
+from ..approvals import Decision, DecisionLike, as_decision, verdict_of
 from ..errors import ApprovalPendingError, ConflictError
 from ..messages import AssistantMessage, UserMessage
-from .conversation import ConversationState
+from ..run import RunContext
+from .conversation import Conversation, ConversationState
 from .output import OutputType, as_output_type
 
 
@@ -31,15 +34,16 @@ def _request_id(request_id: str | None) -> str | None:
     return request_id
 
 
-def _decisions(decisions: Mapping[str, bool | str] | None) -> dict[str, bool | str]:
-    if not isinstance(decisions, Mapping | None):
-        raise TypeError("decisions must be a dict from each pending call's id to True, False or a reason")
-    for key, decision in (decisions or {}).items():
-        if not isinstance(key, str) or not isinstance(decision, bool | str):
-            raise TypeError(
-                f"a decision is a pending call's id with True, False or a reason, not {key!r}: {decision!r}"
-            )
-    return dict(decisions or {})
+def _decisions(decisions: Mapping[str, DecisionLike | Decision] | None) -> dict[str, Decision]:
+    if not isinstance(decisions, Mapping | None) or not all(isinstance(key, str) for key in decisions or ()):
+        raise TypeError("decisions must be a dict from each pending call's id to True, False, Approve() or Deny()")
+    return {key: as_decision(decision) for key, decision in (decisions or {}).items()}
+
+
+def _parent(parent: RunContext | None) -> RunContext | None:
+    if not isinstance(parent, RunContext | None):
+        raise TypeError(f"parent must be the `run` that a tool was given, not {type(parent).__name__}")
+    return parent
 
 
 @frozen
@@ -48,19 +52,42 @@ class RunInput:
 
     message: UserMessage | None
     deps: Any = None
-    output: OutputType | None = field(default=None, converter=optional(as_output_type))
+    output_type: Any = None
     request_id: str | None = field(default=None, converter=_request_id)
     options: dict[str, Any] = field(default=None, converter=_options)
-    decisions: dict[str, bool | str] = field(default=None, converter=_decisions)
+    decisions: dict[str, Decision] = field(default=None, converter=_decisions)
+    parent: RunContext | None = field(default=None, converter=_parent)
+    output: OutputType | None = field(init=False)
     fingerprint: str = field(init=False)
+
+    @output.default
+    def _output(self) -> OutputType | None:
+        return None if self.output_type is None else as_output_type(self.output_type)
 
     @fingerprint.default
     def _fingerprint(self) -> str:
         """Tells a repeat of a request from another under the same id. It is stored, so its recipe must not change."""
         if self.request_id is None:
             return ""
-        sent = sorted(self.decisions.items()) if self.message is None else [astuple(b) for b in self.message.content]
+        sent = [astuple(block) for block in self.message.content] if self.message else []
+        for key, decision in sorted(self.decisions.items()):
+            edit = () if decision.arguments is None else (decision.arguments,)
+            sent.append((key, verdict_of(decision), *edit))
         return hashlib.sha256(to_json(sent).encode(errors="surrogatepass")).hexdigest()[:32]
+
+    def output_for(self, conversation: Conversation, default: OutputType | None) -> OutputType | None:
+        """The run's `output_type`. One that goes on with an exchange keeps the type that the exchange asked for."""
+        name = conversation.state.output_type
+        goes_on = self.message is None or self.request_id in conversation.state.unanswered
+        if self.output is not None or not goes_on or name is None:
+            return self.output or default
+        # A store keeps only the name. It is looked up among what is loaded, as stored text must never cause an import.
+        module, _, path = name.partition(":")
+        loaded = reduce(lambda holder, part: getattr(holder, part, None), path.split("."), sys.modules.get(module))
+        for candidate in (conversation.output_type, loaded):
+            if candidate is not None and name_of_type(candidate) == name:
+                return as_output_type(candidate)
+        raise ConflictError(f"This exchange began with output_type={name}. Give that output_type again, to go on.")
 
     def may_pass_a_pause(self, conversation: ConversationState) -> bool:
         """A resume and a repeat add no message, so they need not wait for a pending decision."""
@@ -97,3 +124,7 @@ class RunInput:
             raise ConflictError(f"Each pending call needs a decision. Missing: {', '.join(sorted(missing))}.")
         if not pending and (not conversation.messages or isinstance(conversation.messages[-1], AssistantMessage)):
             raise ConflictError("There is nothing to resume: no call is pending and no exchange is unfinished.")
+
+
+def name_of_type(hint: Any) -> str:
+    return f"{hint.__module__}:{hint.__qualname__}" if isinstance(hint, type) else repr(hint)

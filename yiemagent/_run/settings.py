@@ -11,6 +11,7 @@ from ..limits import Limits, Retry
 from ..models import LLMModel
 from ..run import RunContext
 from ..tools.definition import AgentTool
+from .output import OutputType
 
 
 @frozen(kw_only=True)
@@ -31,3 +32,4 @@ class Settings:
     retry: Retry
     thread_scope: Scope | None
     read_leaked_calls: bool
+    output: OutputType | None

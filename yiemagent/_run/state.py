@@ -23,7 +23,7 @@ from attrs import evolve, frozen
 
 from .._base.fork import this_process
 from .._base.logs import log
-from ..errors import AbortedError, AgentError, describe
+from ..errors import AbortedError, AgentError, LimitError, describe
 from ..messages import Message
 from ..models import NO_USAGE, LLMUsage, add_costs
 from ..results import AgentToolResult, Response
@@ -32,6 +32,7 @@ from ..tools._execution import Execution
 from ..tools._lifecycle import MAY_HAVE_RUN
 from .conversation import Conversation, response_of
 from .emitter import Emitter
+from .inputs import RunInput, name_of_type
 from .settings import Settings
 from .steps import Answer, Begin, Pause, Step
 from .window import WindowFacts
@@ -58,13 +59,15 @@ Ending: TypeAlias = Conclusion | Outcome
 
 
 class RunState:
-    def __init__(self, settings: Settings, conversation: Conversation, deps: Any, *, streaming: bool) -> None:
+    def __init__(self, settings: Settings, conversation: Conversation, given: RunInput, *, streaming: bool) -> None:
+        self.given = given
+        self.parent = state_of(given.parent)  # the run whose tool asked for this one
         self.settings = settings
         self.conversation = conversation
         self.signal = AbortSignal()
         self.events = Emitter(settings.sinks, streaming=streaming)
         self.context = self.events.run = RunContext(
-            deps=deps,
+            deps=given.parent.deps if given.parent and given.deps is None else given.deps,
             signal=self.signal,
             run_id=os.urandom(8).hex(),
             session_id=conversation.state.session_id,
@@ -74,6 +77,7 @@ class RunState:
         self.outcome: Outcome | None = None
         self.usage = NO_USAGE
         self.cost: float | None = None
+        self.turns = 0  # how many times the model has been asked
         self.first = 0  # the position of the run's first message
         self.executions: list[Execution] = []  # the calls that are running on other threads
         # Scratch space for context steps, which are shared among runs and so can keep nothing themselves.
@@ -81,6 +85,7 @@ class RunState:
         # These need no record of their own, and are saved with the next step.
         self.begin: Begin | None = None
         self.window: WindowFacts | None = None
+        self.mends: tuple[str, ...] | None = None
         self._unsaved = Step()
         self.process = this_process()
         self._lock = threading.RLock()
@@ -109,6 +114,33 @@ class RunState:
         if self.outcome is not None:
             raise AbortedError("The run has already ended.")
 
+    def take_up_input(self) -> bool:
+        """Note what the caller sent, for the first step. True if the model has already had a turn at this request."""
+        given = self.given
+        is_repeat = given.request_id in self.conversation.state.unanswered  # its first run failed part way
+        output_type = None if given.output is None else name_of_type(given.output_type)
+        self.begin = Begin(given.request_id, given.fingerprint, is_repeat or given.message is None, output_type)
+        if given.output is not None:
+            self.conversation.output_type = given.output_type
+        if given.message is not None and not is_repeat:
+            self.stage(given.message)
+        return is_repeat
+
+    def check_limits(self) -> None:
+        """Before each turn. What a child spends is its parent's too, so it also stops at its parent's limits."""
+        reached: list[tuple[str, float, float | None]] = [("max_turns", self.turns, self.settings.limits.max_turns)]
+        run: RunState | None = self
+        while run is not None:
+            limits = run.settings.limits
+            reached.append(("max_tokens", run.usage.input_tokens + run.usage.output_tokens, limits.max_tokens))
+            reached.append(("max_cost", run.cost or 0, limits.max_cost))
+            run = run.parent
+        for name, used, limit in reached:
+            if limit is not None and used >= limit:
+                raise LimitError(
+                    f"The run reached {name}={limit} with no answer. Raise it in Limits, or go on with resume_agent."
+                )
+
     def stage(self, *messages: Message) -> None:
         """Add users' messages to what the model is sent. They are saved together with its next reply."""
         with self._lock:
@@ -120,6 +152,8 @@ class RunState:
             self.usage += usage
             self.cost = add_costs(self.cost, cost)
             self._unsaved = Step(usage=self._unsaved.usage + usage, cost=add_costs(self._unsaved.cost, cost))
+        if self.parent is not None:
+            self.parent.spend(usage, cost)
 
     def commit(self, **parts: Any) -> None:
         """Save a `Step` with these parts. Staged messages and usage that is not saved yet go into the same record."""
@@ -132,6 +166,8 @@ class RunState:
                 parts["begin"], self.begin = self.begin, None
             if self.window is not None and self.window != self.conversation.state.window:
                 parts["window"] = self.window
+            if self.mends is not None and self.mends != self.conversation.state.mends:
+                parts["mends"] = self.mends
             step, self._unsaved = evolve(self._unsaved, **parts), Step()
             self.conversation.commit(step)
 

@@ -8,6 +8,8 @@ from typing import Any
 
 from attrs import field, frozen
 
+from .._base.added import IGNORABLE
+from ..approvals import Decision
 from ..messages import Message
 from ..models import NO_USAGE, LLMUsage
 from .window import WindowFacts
@@ -20,6 +22,7 @@ class Begin:
     request_id: str | None = None
     fingerprint: str = ""  # a hash of what was sent under that id
     resumed: bool = False  # whether the run goes on with the last exchange, and brings no new message
+    output_type: str | None = field(default=None, metadata=IGNORABLE)  # the name of the one that its caller gave
 
 
 @frozen
@@ -28,6 +31,9 @@ class Pause:
 
     pending: dict[str, str]  # from the id that the person sees, to the model's id of the call
     decided: dict[str, Any] = field(factory=dict)  # by call id, what an earlier round allowed or denied
+    decisions: dict[str, Decision] = field(factory=dict, metadata=IGNORABLE)  # the same, in full
+    reasons: dict[str, str] = field(factory=dict, metadata=IGNORABLE)  # by call id, why a hook asked for approval
+    since: str | None = field(default=None, metadata=IGNORABLE)  # when it began to wait, in ISO 8601
 
 
 @frozen
@@ -64,5 +70,7 @@ class Step:
     summary: Summary | None = None
     forget_to: int | None = None  # the messages before this position leave memory
     window: WindowFacts | None = None
+    # All that this conversation's requests must do differently, because a server once refused a part of its history.
+    mends: tuple[str, ...] | None = field(default=None, metadata=IGNORABLE)
     usage: LLMUsage = NO_USAGE  # what was spent since the step before
     cost: float | None = None

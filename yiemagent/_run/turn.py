@@ -11,7 +11,7 @@ from .._base.cancel import CancelScope
 from .._llm.attempt import Attempt
 from .._llm.calling import call_model
 from ..errors import LLMError
-from ..events import ReasoningDeltaEvent, RetryEvent, TextDeltaEvent
+from ..events import ReasoningDeltaEvent, RetryEvent, TextDeltaEvent, TurnResetEvent
 from ..limits import backoff
 from ..messages import AssistantMessage, TextContent, sealed
 from ..models import NO_USAGE, LLMUsage, add_costs, cost_of
@@ -55,6 +55,8 @@ class Turn:
                 self.usage, self.cost = self.usage + attempt.usage, add_costs(self.cost, cost)
             raise_if_aborted(state.signal)
             delay = self._delay_after(error, attempt)
+            if state.events.can_reset and not self._quiet:
+                state.events.emit(TurnResetEvent(**state.events.ids))
             state.events.emit(RetryEvent(number, delay, error, **state.events.ids))
             yield
             CancelScope(signal=state.signal).sleep(delay)
@@ -81,7 +83,7 @@ class Turn:
 
     def _delay_after(self, error: LLMError, attempt: Attempt) -> float:
         """The seconds until the next attempt. Raises `error` if there is to be none."""
-        if attempt.shown:  # the reader would see the beginning of the answer twice
+        if attempt.shown and not self._state.events.can_reset:  # the reader would see the beginning of the answer twice
             raise error
         if self._shrink(error, attempt.usage):
             return 0.0

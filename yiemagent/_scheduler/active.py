@@ -1,9 +1,10 @@
 """The run that an agent is busy with, and the ways in which a thread drives it."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from contextlib import AbstractContextManager, nullcontext
 from contextvars import Context
+from copy import copy
 from typing import Any
 
 from .._base.logs import log
@@ -13,7 +14,7 @@ from .._run.turn import run_to_end
 from ..errors import AbortedError, AgentError
 from ..loop import Run
 from ..messages import Message
-from ..run import abort_reason
+from ..run import AbortSignal, abort_reason, on_abort
 from .queues import Job
 
 # Runs that a forked child inherited. They are kept, because closing one would close the parent's connection.
@@ -27,7 +28,9 @@ class ActiveRun:
         self.job = job
         self.jobs = [job]  # with the prompts that joined it, all of which get its outcome
         self.state = state
-        self.steps = Run(job.given, state, take_prompts).steps()
+        self.steps = Run(state, take_prompts).steps()
+        if job.given.parent is not None:
+            self.steps = _aborting_with(job.given.parent.signal, state.signal, self.steps)
         self.is_queued = job.context is not None  # whether it runs on the agent's thread, and not on its caller's
         self.needs_thread = self.is_queued
         self.thread: threading.Thread | None = None  # the one that drives it
@@ -97,3 +100,11 @@ class ActiveRun:
     def reason_to_stop(self) -> AgentError:
         cause = "its stream was closed" if self.job.streaming else "it was interrupted"
         return abort_reason(self.state.signal) or AbortedError(f"The run was aborted, as {cause}.")
+
+
+def _aborting_with(
+    parent: AbortSignal, child: AbortSignal, steps: Generator[None, None, Ending]
+) -> Generator[None, None, Ending]:
+    # The reason is copied, because each run writes its own id and usage on the error that it ends in.
+    with on_abort(parent, lambda: child.abort(copy(abort_reason(parent)))):
+        return (yield from steps)

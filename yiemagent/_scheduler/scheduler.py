@@ -159,7 +159,7 @@ class Scheduler:
     # Running on the caller's thread
 
     def _wait_to_run(self, job: Job, timeout: float | None) -> ActiveRun:
-        scope = CancelScope(timeout)
+        scope = CancelScope(timeout, job.given.parent.signal if job.given.parent else None)
         self.submit(job, "input", scope)
         scope.wait_until(self._changed, lambda: job.outcome is not None or self._run_of(job))
         if (active := self._run_of(job)) is None:
@@ -314,7 +314,7 @@ class Scheduler:
             ended.released.set()
             self.active, self.last_error = None, ended.error_message
         if self.active is None and self._edit is None and (chosen := self._next_job()):
-            state = RunState(self.settings, self.conversation, chosen.given.deps, streaming=chosen.streaming)
+            state = RunState(self.settings, self.conversation, chosen.given, streaming=chosen.streaming)
             self.active = ActiveRun(chosen, state, self._take_prompts)
         if self.active is not None:
             self._queues.remove(self.active.job)  # last, so that an interrupt cannot lose the job

@@ -1,47 +1,109 @@
-"""The stored form of a conversation: one line of JSON for each step."""
+"""The stored form of a conversation: one line of JSON for each step.
 
-from collections.abc import Iterable
+Release 0.9 reads version 1, and refuses a record with a key that it does not know. During a rolling deploy its workers
+share conversations with ours, so a record is version 2 only if it has a field that `_base/added.py` calls essential.
 
-from attrs import evolve
+Any other new field, such as a count of reasoning tokens, goes where 0.9 does not look. The record then opens with a
+first "version" key, which holds a list of each such field's path and value:
+
+    {"version":[[["usage","reasoning_tokens"],64]],"version":1,"index":7,"usage":{...}}
+
+Of two equal keys, a JSON reader keeps the last. So 0.9 sees an ordinary record, and we read the list first.
+"""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from attrs import evolve, fields, has
 from cattrs.gen import make_dict_unstructure_fn
 
-from .._base.jsonable import from_json, to_compact_json
+from .._base.added import ADDED, ESSENTIAL
+from .._base.jsonable import from_json, json_at, to_compact_json
 from .._run.conversation import ConversationState
 from .._run.steps import Step
 from ..errors import describe
-from ..history import converter
+from ..history import FREE_FORM, converter
 from .store import StoreError
 
-RECORD_VERSION = 1
-
+RECORD_VERSION = 2
+_NEW_FIELDS = '{"version":'
 
 _unstructure = make_dict_unstructure_fn(Step, converter, _cattrs_omit_if_default=True)
 
 
-def encode(step: Step, index: int) -> str:
+def to_stored_json(value: Any) -> str:
     """ASCII, so that NUL and lone surrogates pass through any database."""
-    record = {"version": RECORD_VERSION, "index": index, **_unstructure(step)}
-    return to_compact_json(record, ensure_ascii=True, allow_nan=True)
+    return to_compact_json(value, ensure_ascii=True, allow_nan=True)
 
 
-def replay(conversation: ConversationState, records: Iterable[str], *, whole: bool = False) -> ConversationState:
-    """Apply the records. With `whole`, messages that the agent dropped from its memory stay."""
-    for index, record in enumerate(records):
-        where = f"Record {index} of conversation {conversation.session_id!r}"
-        try:
-            data = from_json(record)
-            if (version := data.pop("version")) > RECORD_VERSION:
-                raise StoreError(
-                    f"{where} has format version {version}, and this release reads {RECORD_VERSION}: a newer "
-                    "yiemagent wrote it, so upgrade. Nothing was changed."
-                )
-            if data.pop("index") != index:
-                raise LookupError("a record is missing")
-            step = converter.structure(data, Step)
-            conversation.apply(evolve(step, forget_to=None) if whole and step.forget_to else step)
-        except StoreError:
-            raise
-        except Exception as error:
-            advice = "Nothing was changed. Restore it from a backup, or delete the conversation."
-            raise StoreError(f"{where} is damaged ({describe(error):.200}). {advice}") from error
-    return conversation
+def encode(step: Step, index: int) -> str:
+    data = _unstructure(step)
+    added = list(_added_fields(step, data, []))
+    if any(is_essential for _, is_essential in added):
+        return to_stored_json({"version": RECORD_VERSION, "index": index, **data})
+    moved = [(path, _holder(data, path).pop(path[-1])) for path, _ in added]
+    record = to_stored_json({"version": 1, "index": index, **data})
+    return f"{_NEW_FIELDS}{to_stored_json(moved)},{record.removeprefix('{')}" if moved else record
+
+
+def _added_fields(value: Any, data: Any, path: list[Any]) -> Iterator[tuple[list[Any], bool]]:
+    """The path of each new field in `data`, which is `value` as JSON, and whether it is essential. Inner ones first."""
+    if isinstance(value, tuple | dict):
+        for key, part in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _added_fields(part, data[key], [*path, key])
+    elif has(type(value)):
+        for each in fields(type(value)):
+            if isinstance(data.get(each.name), list | dict) and each.type not in FREE_FORM:
+                yield from _added_fields(getattr(value, each.name), data[each.name], [*path, each.name])
+            if ADDED in each.metadata and each.name in data:
+                yield [*path, each.name], each.metadata[ADDED] == ESSENTIAL[ADDED]
+
+
+def _holder(data: Any, path: list[Any]) -> Any:
+    for key in path[:-1]:
+        data = data[key]
+    return data
+
+
+def record_data(record: str) -> dict[str, Any]:
+    """A record as a dict, with each of its fields in its place."""
+    data: dict[str, Any] = from_json(record)
+    if record.startswith(_NEW_FIELDS + "["):
+        for path, value in reversed(json_at(record, len(_NEW_FIELDS))[0]):
+            _holder(data, path)[path[-1]] = value
+    return data
+
+
+@contextmanager
+def reading(session_id: str | None, index: int) -> Iterator[None]:
+    """Whatever goes wrong in this block is the fault of that record."""
+    try:
+        yield
+    except Exception as error:
+        where = f"Record {index} of conversation {session_id!r}"
+        if isinstance(error, StoreError):
+            raise StoreError(f"{where} {error}") from None
+        advice = "Nothing was changed. Restore it from a backup, or delete the conversation."
+        raise StoreError(f"{where} is damaged ({describe(error):.200}). {advice}") from error
+
+
+def decode(record: str, index: int) -> Step:
+    data = record_data(record)
+    if (version := data.pop("version")) > RECORD_VERSION:
+        raise StoreError(
+            f"has format version {version}, and this release reads up to {RECORD_VERSION}: a newer yiemagent wrote it, "
+            "so upgrade. Nothing was changed."
+        )
+    if data.pop("index") != index:
+        raise LookupError("a record is missing")
+    return converter.structure(data, Step)
+
+
+def replay(state: ConversationState, records: Iterable[str], *, whole: bool = False) -> ConversationState:
+    """Apply the records that follow `state`. With `whole`, messages that the agent dropped from its memory stay."""
+    for record in records:
+        with reading(state.session_id, state.step_count):
+            step = decode(record, state.step_count)
+            state.apply(evolve(step, forget_to=None) if whole and step.forget_to else step)
+    return state

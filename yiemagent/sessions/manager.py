@@ -87,7 +87,7 @@ class Sessions:
         timeout: float | None = None,
         wait: float | None = 5,
         deps: Any = None,
-        output_type: type | None = None,
+        output_type: Any = None,
         request_id: str | None = None,
         options: Mapping[str, Any] | None = None,
         **kw: Any,

@@ -81,7 +81,9 @@ def prepare_call(call: AgentToolCall, site: CallSite, run: RunContext) -> Prepar
     if run.signal.aborted:
         return refusal(NOT_RUN)
     if tool.needs_approval or verdict.needs_approval:
-        return outcomes.UnapprovedToolCall(tool, call, args)
+        return outcomes.UnapprovedToolCall(
+            tool, call, args, str(verdict.reason or "") if verdict.needs_approval else ""
+        )
     return PreparedToolCall(tool, call, args)
 
 
@@ -177,7 +179,7 @@ def execute_call(prepared: PreparedToolCall, run: RunContext, scopes: Scopes = (
 def finalize_call(
     prepared: PreparedToolCall, executed: ExecutedOutcome, site: CallSite, run: RunContext
 ) -> FinalizedOutcome:
-    """The result that is recorded. A hook's replacement keeps the usage and error flag, unless it sets its own."""
+    """The result to record. A hook's replacement keeps the usage, cost and error flag, unless it has its own."""
     call, result, is_error = prepared.tool_call, executed.result, executed.is_error
     try:
         seen = outcomes.AfterToolCallContext(site.message, call, prepared.args, result, is_error, site.context)
@@ -188,10 +190,11 @@ def finalize_call(
         log.exception("after_tool_call raised, so the result of %s is withheld", call.name)
         # The model learns only the type: the message may quote the result that the hook was to mask.
         text = f"{type(error).__name__} in after_tool_call: the tool ran, and its result is withheld."
-        return FinalizedOutcome(call, AgentToolResult(text, usage=result.usage, is_error=True), True)
+        return FinalizedOutcome(call, AgentToolResult(text, usage=result.usage, is_error=True, cost=result.cost), True)
     parts = (new.content, new.details, new.usage or result.usage, new.terminate, new.is_error)
+    cost = result.cost if new.cost is None else new.cost
     if isinstance(result, ToolListing):  # the tools that the call added stay on offer
-        new = ToolListing(*parts, added_tool_names=result.added_tool_names)
+        new = ToolListing(*parts, cost=cost, added_tool_names=result.added_tool_names)
     else:
-        new = AgentToolResult(*parts)
+        new = AgentToolResult(*parts, cost=cost)
     return FinalizedOutcome(call, new, is_error if new.is_error is None else bool(new.is_error))

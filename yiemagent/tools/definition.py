@@ -36,6 +36,8 @@ class AgentTool(ToolSpec):
     parallel_tool_execute: bool = field(default=True, kw_only=True)
     timeout: float | None = field(default=None, kw_only=True, converter=check_timeout)
     needs_approval: bool = field(default=False, kw_only=True)
+    # An MCP server's hints about the tool, such as `readOnlyHint`. They are the server's word, and nothing checks them.
+    annotations: dict[str, Any] = field(factory=dict, kw_only=True, repr=False)
 
     def __attrs_post_init__(self) -> None:
         if not isinstance(self.name, str) or not self.name:

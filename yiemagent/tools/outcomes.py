@@ -48,6 +48,8 @@ class PreparedToolCall:
 class UnapprovedToolCall(PreparedToolCall):
     """Ready to run, once a person says so."""
 
+    reason: str = ""
+
 
 @frozen
 class ImmediateOutcome:

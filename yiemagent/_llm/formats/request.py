@@ -36,7 +36,12 @@ def format_request(
 def format_message(message: Message) -> Json | None:
     """A message as an entry. None for an assistant message that says nothing, which some servers refuse."""
     if isinstance(message, ToolResultMessage):
-        return {"role": "tool", "tool_call_id": message.tool_call_id, "content": _blocks(message)}
+        blocks = _blocks(message)
+        if message.decision is not None and (edited := message.decision.arguments) is not None:
+            blocks.insert(
+                0, {"type": "text", "text": f"[A person changed this call's arguments to: {to_json(edited)}]"}
+            )
+        return {"role": "tool", "tool_call_id": message.tool_call_id, "content": blocks}
     if calls := calls_of(message):
         tool_calls = [format_call(call) for call in calls]
         return {"role": "assistant", "content": message.text or None, "tool_calls": tool_calls}
