@@ -104,7 +104,8 @@ def defined_in(tree):
 
 
 def test_no_module_reaches_into_the_underscored_members_of_another():
-    ours = {name for _, tree in trees() for name in defined_in(tree)} - {"_started"}  # that one is threading's
+    ours = {name for _, tree in trees() for name in defined_in(tree)}
+    ours -= {"_started", "_transport"}  # threading and nats-py use these names too, and have tests of their own
     for module, tree in trees():
         reached = {node.attr for node in underscored(tree, ast.Load, ast.Store) if not is_own(node.value)}
         assert reached & ours - defined_in(tree) == set(), module

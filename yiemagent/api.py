@@ -120,7 +120,7 @@ def ask_agent(
     options: Mapping[str, Any] | None = None,
     parent: RunContext | None = None,
 ) -> Response[Output]:
-    """Wait for the agent's turn, then run on this thread. `timeout` is one deadline for the wait and the run.
+    """Wait until the agent is free, then run on this thread. `timeout` is one deadline for the wait and the run.
 
     In a tool, give `parent=run`. This run then ends when that one is aborted, has its `deps` unless given others, and
     counts towards its usage, cost and limits. If it needs approval, it raises `ApprovalPendingError`.

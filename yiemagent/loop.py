@@ -1,6 +1,6 @@
 """The loop: ask the model, run the tools that it calls, and repeat until it answers.
 
-There is no thread or queue here. `Run.steps` is a generator, so that one loop serves every entry point: `ask_agent` and
+There is no thread or queue here. `Run.drive` is a generator, so that one loop serves every entry point: `ask_agent` and
 the agent's thread drive it straight to its end, while `stream_agent` stops at each `yield` to hand out the events so
 far. A `yield` carries no value. What the run came to is the generator's return value.
 """
@@ -43,7 +43,7 @@ def format_msg_for_llm(context: AgentContext) -> dict[str, Any]:
 
 
 class Run:
-    """The work of answering one message. The scheduler makes it, drives `steps`, and ends `state` with the result.
+    """The work of answering one message. The scheduler makes it, calls `drive`, and ends `state` with the result.
 
     `take_prompts` gives the messages that were sent since the run began, and that it should answer too.
     """
@@ -60,7 +60,7 @@ class Run:
         self._window = Window(state.conversation.state.window, self._settings.model, reply_tokens)
         self._encoded: dict[object, Any] = {}  # where a client keeps the messages that it has converted in this run
 
-    def steps(self) -> Generator[None, None, Ending]:
+    def drive(self) -> Generator[None, None, Ending]:
         """Returns a conclusion to save, a replayed response, or an error. It raises only what is no `Exception`."""
         state = self._state
         try:
@@ -80,20 +80,20 @@ class Run:
     def _begin(self) -> Generator[None, None, Conclusion | Response | None]:
         """Take up what the caller sent. None if the model is to be asked next."""
         given, state = self._given, self._state
-        conversation = state.conversation.state
+        history = state.conversation.state
         raise_if_aborted(state.signal)
-        given.check_message(conversation)
-        given.check_decisions(conversation)
+        given.check_message(history)
+        given.check_decisions(history)
         self._answers = Answers(given.output_for(state.conversation, self._settings.output), state.signal)
-        if (response := conversation.first_response(given.request_id)) is not None:
+        if (response := history.first_response(given.request_id)) is not None:
             self._answers.read_again(response)
             self._say(response.text)
             return response
         if state.take_up_input():
             self._drop_tool_choice()
-        if pause := conversation.pause:
+        if pause := history.pause:
             decided = decisions_for(pause, given.decisions)
-            reply: Any = conversation.messages[-1]
+            reply: Any = history.messages[-1]
             return (yield from self._run_batch(reply, self._prepare_context(), decided))
         return None
 
@@ -140,7 +140,7 @@ class Run:
         events.emit(TurnStartEvent(number, len(self._state.messages), model, **events.ids))
         try:
             yield
-            reply = yield from turn.steps()
+            reply = yield from turn.drive()
             self._window.replied(reply.usage.input_tokens)
             self._state.window = self._window.facts_to_keep()
             model, stop_reason = reply.model or model, reply.stop_reason
@@ -174,7 +174,7 @@ class Run:
         """Run a reply's calls. None if the run goes on."""
         answers = self._answers.read_calls(reply)
         site = CallSite(reply, context, self._settings.before_tool_call, self._settings.after_tool_call)
-        batch = yield from Batch(site, self._state, decided, answers.results).steps()
+        batch = yield from Batch(site, self._state, decided, answers.results).drive()
         if isinstance(batch, Pause):
             return Conclusion(reply.text, "needs_approval", pause=batch)
         if answers.valid and not any(result.is_error for result in batch.messages):

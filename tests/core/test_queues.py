@@ -5,7 +5,7 @@ import signal
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import pytest
 
@@ -513,3 +513,25 @@ def test_a_message_fails_clearly_when_no_thread_can_be_started(monkeypatch):
     with pytest.raises(AgentError, match="can't start new thread"):
         take_response(ticket, WAIT)
     assert take_response(prompt_agent(agent, "b"), WAIT).text == "re: b"
+
+
+def test_aborting_a_parallel_batch_logs_no_error(caplog):
+    gate = Gate()
+    model = ScriptedModel([tool_call("wait"), tool_call("wait")])
+    agent = YiemAgent(model, tools=[gate.tool()], parallel_tool_execute=True)
+    ticket = prompt_agent(agent, "a")
+    until(lambda: gate.calls == 2)
+    abort_agent(agent)
+    with pytest.raises(AbortedError):
+        take_response(ticket, WAIT)
+    assert not caplog.records
+
+
+def test_a_thread_scope_that_can_be_made_only_by_the_sender_does_not_cost_the_answer():
+    def scope():
+        assert threading.current_thread() is threading.main_thread()
+        return nullcontext()
+
+    events = []
+    agent = YiemAgent(echo, thread_scope=scope, event_sink=events.append)
+    assert take_response(prompt_agent(agent, "a"), WAIT).text == events[-1].response.text == "re: a"

@@ -1,9 +1,10 @@
 """Keeping keys and passwords out of errors and logs."""
 
-import json
 import re
 from collections.abc import Iterable
 from urllib.parse import quote
+
+from .jsonable import to_json
 
 _SEARCHED_CHARS = 20_000
 _SHOWN_CHARS = 600
@@ -14,7 +15,12 @@ _KEY_LIKE = r"\b(?:sk-|gsk_|xai-|AIza)[\w-]{12,}|(?<=Bearer )[\w.~+/=-]{12,}"
 def redact(text: str, secrets: Iterable[str] = ()) -> str:
     # A shorter one is a placeholder for a local server, such as "none", and also an ordinary word.
     for secret in sorted((secret for secret in secrets if len(secret) >= 6), key=len, reverse=True):
-        for form in (secret, json.dumps(secret)[1:-1], secret.replace("/", "\\/"), quote(secret, safe="")):
+        for form in (
+            secret,
+            to_json(secret, ensure_ascii=True)[1:-1],
+            secret.replace("/", "\\/"),
+            quote(secret, safe=""),
+        ):
             text = text.replace(form, "[redacted]")
     return re.sub(_KEY_LIKE, "[redacted]", text)
 

@@ -127,19 +127,21 @@ class Endpoint:
         """
         session = self._session()
         prepared = session.prepare_request(requests.Request(method, self._url, headers, data=body))
-        request = RequestSocket(scope or CancelScope())
-        token = CURRENT_REQUEST.set(request)
+        request_socket = RequestSocket(scope or CancelScope())
+        token = CURRENT_REQUEST.set(request_socket)
         try:
             # The timeout matters only where a tool such as vcrpy has replaced our connections with its own.
-            response = session.send(prepared, stream=True, allow_redirects=False, timeout=request.check().time_left())
-            return Reply(self, response, request, max_bytes)
+            response = session.send(
+                prepared, stream=True, allow_redirects=False, timeout=request_socket.check().time_left()
+            )
+            return Reply(self, response, request_socket, max_bytes)
         except BaseException as error:
-            request.close()
+            request_socket.close()
             if not isinstance(error, _FAILURES):
                 raise
             proxy = requests.utils.select_proxy(self._url, session.proxies)
             via = f" (through the proxy {public_url(proxy)}; see NO_PROXY)" if proxy else ""
-            failure = _explain(error, self.name + via, self.secrets, request)
+            failure = _explain(error, self.name + via, self.secrets, request_socket)
         finally:
             CURRENT_REQUEST.reset(token)
         raise failure  # outside the handler: the errors of requests quote the query, which may hold a key
@@ -168,12 +170,14 @@ def _path(value: object, what: str) -> str:
 class Reply:
     """A reply whose body is still to be read. One thread at a time uses it; another cuts it by the signal."""
 
-    def __init__(self, endpoint: Endpoint, response: Response, request: RequestSocket, max_bytes: int | None) -> None:
+    def __init__(
+        self, endpoint: Endpoint, response: Response, request_socket: RequestSocket, max_bytes: int | None
+    ) -> None:
         self.status = response.status_code
         self.headers: Mapping[str, str] = response.headers  # names match in any case
         self.max_bytes = max_bytes
         self._endpoint = endpoint
-        self._request = request
+        self._socket = request_socket
         # `iter_content` would hold bytes back until it has a whole block, unless the server sends chunks.
         self._raw: Any = response.raw
         self._raw.decode_content = True
@@ -196,11 +200,11 @@ class Reply:
             self._size += len(chunk)
             self._check_size(self._size)
             yield chunk
-        self._request.let_go()
+        self._socket.let_go()
 
     def drain(self, patience: float = 0.05) -> None:
         """Read past the end of a stream that has said all it has to, so that its connection can be used again."""
-        self._request.scope = self._request.scope.within(patience)
+        self._socket.scope = self._socket.scope.within(patience)
         with suppress(HttpError):
             for _ in self.chunks():
                 pass
@@ -211,8 +215,8 @@ class Reply:
             with suppress(*_FAILURES):
                 self._raw.read()  # there is no body, and this gives the connection back
         if self._raw.length_remaining == 0:
-            self._request.let_go()
-        if self._request.close():
+            self._socket.let_go()
+        if self._socket.close():
             # Not `Response.close`: after an interrupt, that can put one connection into the pool twice.
             self._raw.close()
 
@@ -221,9 +225,9 @@ class Reply:
             chunk: bytes = self._raw.read1(_READ_SIZE)
         except _FAILURES as error:
             self.close()
-            failure = _explain(error, self._endpoint.name, self._endpoint.secrets, self._request)
+            failure = _explain(error, self._endpoint.name, self._endpoint.secrets, self._socket)
         else:
-            raise_if_aborted(self._request.scope.signal)  # a socket that was shut reads as a body that ended
+            raise_if_aborted(self._socket.scope.signal)  # a socket that was shut reads as a body that ended
             return chunk
         raise failure
 
@@ -234,20 +238,20 @@ class Reply:
             raise HttpTooLargeError(message, sent=True, transient=False)
 
 
-def _explain(error: BaseException, name: str, secrets: list[str], request: RequestSocket) -> Exception:
+def _explain(error: BaseException, name: str, secrets: list[str], request_socket: RequestSocket) -> Exception:
     """The error that the caller gets in place of one from requests, urllib3 or the socket."""
-    scope = request.scope
+    scope = request_socket.scope
     if abort := abort_reason(scope.signal):
         return abort
-    if not request.process.is_current:
+    if not request_socket.process.is_current:
         message = f"The request to {name} belongs to the process that forked this one."
         return HttpError(message, sent=True, transient=False)
     if scope.within(0.005) is scope:  # the deadline is that near or past: a socket's timeout can fire a moment early
-        doing = "waiting for" if request.sent else "connecting to"
-        return HttpTimeoutError(f"Timed out after {scope.timeout:g} s {doing} {name}.", sent=request.sent)
+        doing = "waiting for" if request_socket.sent else "connecting to"
+        return HttpTimeoutError(f"Timed out after {scope.timeout:g} s {doing} {name}.", sent=request_socket.sent)
     cause = _root_cause(error)
     reason = readable(getattr(cause, "strerror", None) or str(cause) or type(cause).__name__, secrets)
-    if request.sent:
+    if request_socket.sent:
         # Only the system's own words: other errors quote what the server sent.
         reason = reason if isinstance(cause, OSError) else "the reply was cut short or is not HTTP"
         return HttpError(f"The connection to {name} broke: {reason}.", sent=True)

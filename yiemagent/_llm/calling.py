@@ -31,7 +31,7 @@ _SURROGATES = "lone surrogates"
 
 # The library's own `llm_call` classes are handed the `Attempt` itself, so that they need not convert again what they
 # sent in earlier turns. As each is imported, it maps its `__call__` to its method that does the work of `call_model`.
-# An object with any other `__call__`, even of a subclass, is a user's wrapper, which must not be passed by.
+# An object with any other `__call__`, even of a subclass, is a user's wrapper, which must not be bypassed.
 BUILT_IN_CALLS: dict[object, Callable[[Any, Attempt, str], Reading]] = {}
 
 

@@ -51,7 +51,7 @@ class Batch:
             call.id: evolve(self._state.context, tool_call_id=call.id, tool_name=call.name) for call in self._calls
         }
 
-    def steps(self) -> Generator[None, None, AgentToolCallBatch | Pause]:
+    def drive(self) -> Generator[None, None, AgentToolCallBatch | Pause]:
         for call in self._calls:
             check_edit(call, self._decided.get(call.id), self._site.context.tools, self._contexts[call.id])
         # All calls are prepared before any runs, because a hook may ask for approval of the last one.

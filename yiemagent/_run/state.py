@@ -3,7 +3,7 @@
 Theory of operation
 
 A run is open until someone calls `end`, and ended from then on. While it is open, its own thread changes the
-conversation through `commit`. Usually that thread also ends it, with the value that `Run.steps` returns.
+conversation through `commit`. Usually that thread also ends it, with the value that `Run.drive` returns.
 
 But Python cannot kill a thread, and the run's thread may be stuck in user code, or be a stream that nobody reads. So
 any thread may call `end`: a timer after an abort, or a caller of `stop_agent`. The first call decides the outcome,
@@ -182,7 +182,7 @@ class RunState:
                 raise
 
     def end(self, ending: Ending, *, patience: float | None = None) -> Outcome:
-        """End the run so, unless it has ended, and return its outcome. `patience` bounds the wait for a stuck sink."""
+        """End the run with `ending`, unless it has already ended. `patience` bounds the wait for a stuck sink."""
         if not self.process.is_current:
             return AbortedError(FORKED)
         with self._lock:

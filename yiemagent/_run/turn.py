@@ -38,7 +38,7 @@ class Turn:
     cost: float | None = None
     _failures: int = 0
 
-    def steps(self) -> Generator[None, None, AssistantMessage]:
+    def drive(self) -> Generator[None, None, AssistantMessage]:
         state = self._state
         for number in count(1):
             raise_if_aborted(state.signal)
@@ -94,11 +94,11 @@ class Turn:
         return backoff(self._failures, retry.max_delay, error.retry_after)
 
 
-def run_to_end(steps: Generator[None, None, T]) -> T:
-    """Drive a generator of steps with no pause, and give what it returns."""
-    with closing(steps):
+def run_to_end(work: Generator[None, None, T]) -> T:
+    """Drive one of the loop's generators with no pause, and give what it returns."""
+    with closing(work):
         while True:
             try:
-                next(steps)
+                next(work)
             except StopIteration as end:
                 return cast(T, end.value)

@@ -22,17 +22,17 @@ _inherited: list["ActiveRun"] = []
 
 
 class ActiveRun:
-    """A job that has left its queue to run. The scheduler's lock guards the fields; the methods run outside it."""
+    """A job that has left its queue to run. Its methods are called outside the scheduler's lock."""
 
     def __init__(self, job: Job, state: RunState, take_prompts: Callable[[], list[Message]]) -> None:
         self.job = job
         self.jobs = [job]  # with the prompts that joined it, all of which get its outcome
         self.state = state
-        self.steps = Run(state, take_prompts).steps()
+        self._loop = Run(state, take_prompts).drive()
         if job.given.parent is not None:
-            self.steps = _aborting_with(job.given.parent.signal, state.signal, self.steps)
-        self.is_queued = job.context is not None  # whether it runs on the agent's thread, and not on its caller's
-        self.needs_thread = self.is_queued
+            self._loop = _aborting_with(job.given.parent.signal, state.signal, self._loop)
+        self.is_on_agent_thread = job.context is not None
+        self.needs_thread = self.is_on_agent_thread
         self.thread: threading.Thread | None = None  # the one that drives it
         self.is_suspended = False  # a stream, between two events
         self.outcome: Outcome | None = None  # set once the run has ended and its last event is sent
@@ -49,13 +49,13 @@ class ActiveRun:
         return outcome
 
     def run(self) -> Outcome:
-        return self.end(run_to_end(self.steps))
+        return self.end(run_to_end(self._loop))
 
-    def advance(self) -> bool:
+    def run_to_next_yield(self) -> bool:
         """`run` for a stream: go on to the loop's next `yield`. False once the run has ended, here or elsewhere."""
         if self.state.outcome is None:
             try:
-                next(self.steps)
+                next(self._loop)
             except StopIteration as end:
                 self.end(end.value)
         return self.state.outcome is None
@@ -69,13 +69,12 @@ class ActiveRun:
 
         Sinks may need such a scope too, so they hear of the run's end inside a second one.
         """
-        settings, ending = self.state.settings, None
+        ending = None
         scope_for_sinks: AbstractContextManager[Any] = nullcontext()
         try:
             with self.job.scope or nullcontext():
-                ending = run_to_end(self.steps)
-                if settings.thread_scope is not None and settings.sinks:
-                    scope_for_sinks = settings.thread_scope()
+                ending = run_to_end(self._loop)
+                scope_for_sinks = self._scope_for_sinks()
         except BaseException as error:
             log.warning("A run on the agent's thread was interrupted", exc_info=True)
             ending = ending if isinstance(ending, AgentError) else as_agent_error(error)
@@ -87,6 +86,16 @@ class ActiveRun:
             log.warning("An error came while a run's last events were sent", exc_info=True)
         return self.end(ending)
 
+    def _scope_for_sinks(self) -> AbstractContextManager[Any]:
+        """It is made inside the sender's scope, so that it can carry over the same language or user."""
+        settings = self.state.settings
+        try:
+            if settings.thread_scope is not None and settings.sinks:
+                return settings.thread_scope()
+        except Exception:
+            log.exception("thread_scope raised, so the run's last events are sent outside one")
+        return nullcontext()
+
     def close(self) -> Outcome:
         """The thread that drove the run is leaving it. If the run has not ended by now, it was cut short."""
         if not self.state.process.is_current:
@@ -94,7 +103,7 @@ class ActiveRun:
             return AbortedError(FORKED)
         if self.state.outcome is None:
             self.state.signal.abort(self.reason_to_stop())
-        self.steps.close()
+        self._loop.close()
         return self.end(self.state.outcome or self.reason_to_stop())
 
     def reason_to_stop(self) -> AgentError:
@@ -103,8 +112,8 @@ class ActiveRun:
 
 
 def _aborting_with(
-    parent: AbortSignal, child: AbortSignal, steps: Generator[None, None, Ending]
+    parent: AbortSignal, child: AbortSignal, work: Generator[None, None, Ending]
 ) -> Generator[None, None, Ending]:
     # The reason is copied, because each run writes its own id and usage on the error that it ends in.
     with on_abort(parent, lambda: child.abort(copy(abort_reason(parent)))):
-        return (yield from steps)
+        return (yield from work)

@@ -13,9 +13,9 @@ none. Timer threads abort a run at its deadline, and give up on one that ignores
 One lock, `_changed`, guards the queues and the active run. Only bookkeeping happens under it: no store, no user code,
 no logging and no start of a thread. Nothing else is locked while it is held, so it is the last in any lock order.
 
-Every change is followed by `_advance`, the one place that settles an ended run and chooses the next. It works from the
-state that it finds, and is safe to call at any time. So when an interrupt cuts a change short, the clean-up only has to
-call it again, and whichever thread does so finishes the work.
+Every change is followed by `_advance`. That calls `_settle_and_pick_next`, the one place where an ended run is settled
+and the next is chosen, and then starts the agent's thread if need be. It works from the state that it finds, and is
+safe to call at any time. So when an interrupt cuts a change short, the clean-up only has to call it again.
 """
 
 import threading
@@ -177,7 +177,7 @@ class Scheduler:
         active = self._wait_to_run(job, timeout)
         unread = active.state.events.unread
         try:
-            while active.advance():
+            while active.run_to_next_yield():
                 while unread and self._suspend(active):
                     yield unread.popleft()
                     active.state.check_process()
@@ -195,10 +195,10 @@ class Scheduler:
 
     def _leave(self, job: Job) -> None:
         """The caller is leaving `ask` or `stream`, with a response or without. Its job must hold nothing after this."""
-        if self.process.is_current and (active := self._update(partial(self._remove, job))):
+        if self.process.is_current and (active := self._update(partial(self._dequeue, job))):
             self._release(active, active.close())
 
-    def _remove(self, job: Job) -> ActiveRun | None:
+    def _dequeue(self, job: Job) -> ActiveRun | None:
         """Under the lock: take a job out of the line. Returns its run instead, if that has begun."""
         self._asks_without_slot.discard(job)
         if (active := self._run_of(job)) is None and job.outcome is None:
@@ -222,8 +222,8 @@ class Scheduler:
     def _claim_run(self) -> ActiveRun | None:
         """Racing senders may each start a thread for one run. The first to come here drives it, and the rest end."""
         with self._changed:
-            self._hand_on()
-            if (active := self.active) is None or not active.is_queued or active.thread is not None:
+            self._settle_and_pick_next()
+            if (active := self.active) is None or not active.is_on_agent_thread or active.thread is not None:
                 return None
             active.thread = self._agent_thread = threading.current_thread()
             active.needs_thread = False
@@ -258,12 +258,12 @@ class Scheduler:
             is_suspended = active.is_suspended
         if is_suspended and not in_background:  # ending it calls its sinks and its store, for however long they take
             give_up()
-        elif is_suspended or active.is_queued:
+        elif is_suspended or active.is_on_agent_thread:
             call_later(0 if is_suspended else _ABORT_GRACE, give_up, unless=active.released)
 
     def _withdraw(self, job: Job | None) -> None:
         """Ctrl-C ended a wait, so the run that it waited for is not wanted."""
-        if active := (self._update(partial(self._remove, job)) if job else self.active):
+        if active := (self._update(partial(self._dequeue, job)) if job else self.active):
             self._abort(active, AbortedError(_WAIT_INTERRUPTED))
 
     def _wait_until_idle(self, scope: CancelScope) -> bool:
@@ -290,7 +290,7 @@ class Scheduler:
 
     def _advance(self) -> None:
         with self._changed:
-            self._hand_on()
+            self._settle_and_pick_next()
             active = self.active
             must_warn = self._is_held_back and not self._has_warned
             self._has_warned |= must_warn
@@ -305,7 +305,7 @@ class Scheduler:
 
     # The rest is called under the lock.
 
-    def _hand_on(self) -> None:
+    def _settle_and_pick_next(self) -> None:
         """If the active run has ended, give out its outcome. If the agent is free, make the next job active."""
         self._changed.notify_all()
         if (ended := self.active) is not None and ended.outcome is not None:

@@ -129,7 +129,7 @@ class _Summarizer:
             request = settings.format_msg_for_llm(AgentContext(self._instructions, asked), run=run_state.context)
         attempt = Attempt(self._instructions, asked, {}, run_state.context, request=request, model=self._model)
         turn = Turn(run_state, self._llm_call or settings.llm_call, lambda: evolve(attempt), quiet=True)
-        reply = run_to_end(turn.steps())
+        reply = run_to_end(turn.drive())
         if calls_of(reply) or reply.stop_reason == "refusal" or not reply.text.strip():
             raise LLMError(f"The model wrote no summary; its stop reason was {reply.stop_reason}.")
         return reply.text

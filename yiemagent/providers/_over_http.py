@@ -115,11 +115,11 @@ class HttpChatClient(ChatClient):
     def _send(self, body: bytes, run: RunContext, stream: bool) -> Any:
         if self._needs_key and not self._has_key:
             raise LLMError(f"{self._address} needs a key. {self._key_advice()} For another server, pass base_url=.")
-        exchange = self._exchange(body, run, stream)
+        exchange = self._post(body, run, stream)
         first = next(exchange)  # once started, the generator closes the reply however it ends
         return exchange if first is _CHUNKS_FOLLOW else first
 
-    def _exchange(self, body: bytes, run: RunContext, stream: bool) -> Generator[Any, None, None]:
+    def _post(self, body: bytes, run: RunContext, stream: bool) -> Generator[Any, None, None]:
         """Post the request, and yield either the whole reply, or `_CHUNKS_FOLLOW` and then the chunks of a stream.
 
         A server that was asked for a stream may answer in one piece after all.

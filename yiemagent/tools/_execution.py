@@ -62,13 +62,17 @@ class Execution:
         try:
             if tool.timeout is not None:
                 call_later(tool.timeout, self._time_out, unless=returned)
-            with on_abort(self._run_signal, lambda: signal.abort(abort_reason(self._run_signal))):
+            with on_abort(self._run_signal, self._pass_on_abort):
                 outcome = failed(NOT_RUN) if signal.aborted else execute()
         except BaseException as error:  # sys.exit() on this thread has nobody to stop
             log.warning("Tool %s raised", tool.name, exc_info=True)
             outcome = failed(describe(error))
         returned.set()
         self._settle(outcome)
+
+    def _pass_on_abort(self) -> None:
+        if not self._run.signal.aborted:  # without a timeout, the tool's signal is the run's own
+            self._run.signal.abort(abort_reason(self._run_signal))
 
     def _time_out(self) -> None:
         tool = self.prepared.tool
