@@ -13,7 +13,8 @@ PACKAGE = ROOT / "yiemagent"
 # A module may import from its own layer and from those below it.
 LAYERS = [
     "__init__",
-    "sessions providers nats context testing otel console web django mcp.stdio mcp._stdio mcp.http mcp._http _http",
+    "sessions providers nats context testing otel console web django _http"
+    " mcp.stdio mcp._stdio mcp.http mcp._http mcp.oauth mcp._oauth mcp.config",
     "api",
     "agent",
     "_scheduler",
@@ -30,9 +31,12 @@ REQUIRED = {"attrs", "cattrs", "jsonschema", "referencing", "requests", "urllib3
 ONLY_IN = {
     "asyncio": "nats",
     "nats": "nats",
-    "psycopg": "sessions.postgres",
+    "psycopg": "sessions",
+    "psycopg_pool": "sessions",
     "opentelemetry": "otel",
     "django": "django",
+    "asgiref": "django",
+    "authlib": "mcp._oauth",
 }
 
 
