@@ -200,7 +200,7 @@ def test_methods_partials_options_and_local_string_annotations_work():
 async def waits(): ...
 def takes_callable(it: list[Callable[[], int]]): ...
 def takes_bytes(it: bytes): ...
-def takes_star(*it: int): ...
+def takes_by_position(it: int, /): ...
 def takes_unknown(it: Missing): ...  # noqa: F821
 def takes_keys(it: dict[tuple[int, int], str]): ...
 def yields():
@@ -213,17 +213,21 @@ def yields():
         (waits, "async"),
         (takes_callable, "it: the type Callable is not supported"),
         (takes_bytes, "it: the type bytes"),
-        (takes_star, "by name"),
+        (takes_by_position, "by name"),
         (takes_unknown, "Missing"),
         (takes_keys, "keys"),
         (yields, "generator"),
         (lambda: 1, "name="),
-        (Gate.wait, "unbound"),
     ],
 )
 def test_what_cannot_be_a_tool_is_refused_when_it_is_defined(function, words):
     with pytest.raises(TypeError, match=words):
         tool(function)
+
+
+def test_an_unbound_method_is_refused_when_the_agent_is_defined():
+    with pytest.raises(TypeError, match="unbound"):
+        YiemAgent(echo, tools=[Gate.wait])
 
 
 def test_a_duplicate_name_is_refused():

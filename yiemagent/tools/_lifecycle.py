@@ -23,9 +23,9 @@ from ..results import AgentToolResult, ToolListing
 from ..run import RunContext
 from . import outcomes
 from ._budget import TooMuchWorkError, budget_for
-from ._typed import TypedFields
+from ._function import TypedFunction
 from ._validation import InvalidArguments, Validator, invalid
-from .definition import AgentTool, RemoteTool, callbacks_of
+from .definition import AgentTool, RemoteTool, callbacks_of, schema_comes_from_types
 from .outcomes import BeforeToolCallResult, ExecutedOutcome, FinalizedOutcome, ImmediateOutcome, PreparedToolCall
 from .state import AgentContext
 
@@ -78,9 +78,16 @@ def prepare_call(call: AgentToolCall, site: CallSite, run: RunContext) -> Prepar
     verdict = _ask_before(call, args, site, run)
     if verdict.block:
         return blocked(verdict.reason)
+    try:
+        tool_asks = _tool_asks_for_approval(tool, args, run)
+    except Exception as error:
+        if run.signal.aborted:
+            return refusal(NOT_RUN)
+        log.exception("needs_approval raised, so the call to %s is blocked", call.name)
+        return blocked(f"needs_approval raised {type(error).__name__}")  # its message may hold a secret
     if run.signal.aborted:
         return refusal(NOT_RUN)
-    if tool.needs_approval or verdict.needs_approval:
+    if tool_asks or verdict.needs_approval:
         return outcomes.UnapprovedToolCall(
             tool, call, args, str(verdict.reason or "") if verdict.needs_approval else ""
         )
@@ -116,16 +123,21 @@ def _checked_arguments(tool: AgentTool, call: AgentToolCall, run: RunContext) ->
     if validate and (complaint := validate(args, run=run)) is not None:
         raise InvalidArguments(complaint) if complaint and isinstance(complaint, str) else invalid(["refused"])
     with budget_for(args, run.signal):
-        if isinstance(tool.execute, TypedFields):
+        if isinstance(tool.execute, TypedFunction):
             args = tool.execute.check(args)
-        if validate or derived(tool, _schema_comes_from_types):
+        if validate or derived(tool, schema_comes_from_types):
             return args
         return derived(tool, _validator_of).check(args)
 
 
-def _schema_comes_from_types(tool: AgentTool) -> bool:
-    """If so, the check of the types has covered the schema."""
-    return isinstance(tool.execute, TypedFields) and tool.input_schema == tool.execute.schema
+def _tool_asks_for_approval(tool: AgentTool, args: dict[str, Any], run: RunContext) -> bool:
+    decide = derived(tool, callbacks_of).get("needs_approval")
+    if decide is None:
+        return bool(tool.needs_approval)
+    # A rule about an amount must also hold when the model leaves the amount to its default.
+    if isinstance(tool.execute, TypedFunction):
+        return bool(decide(tool.execute.as_it_will_run(_copy(args), run), run=run))
+    return bool(decide(_copy(args), run=run))
 
 
 def _copy(args: Any) -> Any:

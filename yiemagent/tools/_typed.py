@@ -1,20 +1,17 @@
 """Typed values from checked JSON, for a function's parameters and for `output_type`."""
 
-import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from datetime import date, datetime, time
 from decimal import Decimal, InvalidOperation
-from functools import partial
-from typing import Annotated, Any, get_args, get_origin
+from typing import Any, get_args
 from uuid import UUID
 
 import cattrs
 
 from ..errors import describe
-from ..run import RunContext
-from ._budget import budget_for, current_budget
-from ._schema import Field, SchemaWriter, callers_names, fields_of, is_record, is_union, resolve
+from ._budget import current_budget
+from ._schema import Field, SchemaWriter, fields_of, is_record, is_union
 from ._validation import Validator, invalid
 
 _SCALARS = (str, int, float, bool)
@@ -91,49 +88,3 @@ class TypedFields:
         if problems:
             raise invalid(problems)
         return built
-
-
-class TypedFunction(TypedFields):
-    """A function as a tool's `execute`."""
-
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self.function = function
-        self._context_names: list[str] = []
-        local_names = callers_names()
-        super().__init__(tuple(self._read_parameters(local_names)), local_names)
-
-    def _read_parameters(self, local_names: dict[str, Any]) -> Iterator[Field]:
-        """Yield the parameters that the model fills, and note those that take the `RunContext`."""
-        preset = self.function.keywords if isinstance(self.function, partial) else {}
-        for name, parameter in inspect.signature(self.function).parameters.items():
-            if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
-                kind = parameter.kind.description
-                raise TypeError(f"{name}: a model passes arguments by name, so a {kind} parameter cannot work")
-            if name in preset:  # the application fixed it, so the model must not override it
-                continue
-            if parameter.annotation is parameter.empty:
-                hint: Any = RunContext if name == "run" else Any
-            else:
-                hint = resolve(parameter.annotation, _module_names(self.function), local_names)
-            if _is_context(hint):
-                self._context_names.append(name)
-            else:
-                yield Field(name, hint, parameter.default is parameter.empty, parameter.default)
-
-    def __call__(self, args: dict[str, Any], run: RunContext | None = None) -> Any:
-        run = run or RunContext()
-        with budget_for(args, run.signal):
-            built = self.build(args)
-        return self.function(**built, **dict.fromkeys(self._context_names, run))
-
-
-def _module_names(function: Any) -> Any:
-    """The globals of the module that defines a function or a callable object, for its string annotations."""
-    function = inspect.unwrap(function.func if isinstance(function, partial) else function)
-    return getattr(function, "__globals__", None) or getattr(type(function).__call__, "__globals__", {})
-
-
-def _is_context(hint: Any) -> bool:
-    if is_union(hint) or get_origin(hint) is Annotated:
-        return any(map(_is_context, get_args(hint)))
-    return (get_origin(hint) or hint) is RunContext

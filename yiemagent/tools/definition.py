@@ -5,21 +5,30 @@ import inspect
 import re
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial, update_wrapper
-from typing import Any, Generic, ParamSpec, TypedDict, TypeVar, Unpack, overload
+from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeAlias, TypedDict, TypeVar, Unpack, overload
 
-from attrs import evolve, field, frozen
+from attrs import evolve, field, fields, frozen
 
+from .._base.added import IGNORABLE, loads_old_pickles
 from .._base.callbacks import refuse_async, with_run
 from .._base.cancel import check_timeout
+from .._base.sealed import seal, sealable
 from ..models import ToolSpec, derived
-from ._typed import TypedFunction
+from ..run import RunContext
+from ._callables import SPARE, held_callables, is_really, layers_of, signature_of
+from ._function import TypedFunction, as_argument
 
 P = ParamSpec("P")
+Q = ParamSpec("Q")
 R = TypeVar("R")
+S = TypeVar("S")
 
 _VALID_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
+_ARGUMENT_HOOKS = ("prepare_arguments", "validate_required_args")
 
 
+@loads_old_pickles
+@sealable("annotations")
 @frozen(eq=False)
 class AgentTool(ToolSpec):
     """A tool: `execute(args)` gets checked arguments, and returns an `AgentToolResult`, text or a JSON-ready value.
@@ -27,6 +36,7 @@ class AgentTool(ToolSpec):
     It runs on the run's thread, unless it has a `timeout` or the batch is parallel. If it raises, the model reads the
     exception's type and message. `prepare_arguments(args)` may rewrite the arguments before they are checked, and
     `validate_required_args(args)` replaces the schema's check: it returns None, or the error text.
+    `needs_approval` may be a function of the checked arguments. If it raises, the call is blocked.
     """
 
     execute: Callable[..., Any] = field(repr=False)
@@ -35,9 +45,9 @@ class AgentTool(ToolSpec):
     validate_required_args: Callable[..., str | None] | None = field(default=None, kw_only=True, repr=False)
     parallel_tool_execute: bool = field(default=True, kw_only=True)
     timeout: float | None = field(default=None, kw_only=True, converter=check_timeout)
-    needs_approval: bool = field(default=False, kw_only=True)
+    needs_approval: bool | Callable[..., object] = field(default=False, kw_only=True)
     # An MCP server's hints about the tool, such as `readOnlyHint`. They are the server's word, and nothing checks them.
-    annotations: dict[str, Any] = field(factory=dict, kw_only=True, repr=False)
+    annotations: dict[str, Any] = field(factory=dict, kw_only=True, repr=False, metadata=IGNORABLE)
 
     def __attrs_post_init__(self) -> None:
         if not isinstance(self.name, str) or not self.name:
@@ -46,12 +56,16 @@ class AgentTool(ToolSpec):
             raise TypeError(f"tool {self.name}: the description must be a string")
         if not isinstance(self.input_schema, Mapping):
             raise TypeError(f"tool {self.name}: input_schema must be a dict that holds a JSON Schema")
+        if not isinstance(self.annotations, Mapping):
+            raise TypeError(f"tool {self.name}: annotations must be a dict")
         super().__attrs_post_init__()
+        seal(self, "annotations")
         if self.label is None:
             object.__setattr__(self, "label", self.name)
         derived(self, callbacks_of)
 
 
+@loads_old_pickles
 @frozen(eq=False)
 class RemoteTool(AgentTool):
     """A tool of an MCP server. The regular expressions in its schema are left for that server to check."""
@@ -61,6 +75,8 @@ def callbacks_of(tool: AgentTool) -> dict[str, Callable[..., Any]]:
     """The tool's callbacks by name, each taking `(args, run=run)`."""
     optional = {"prepare_arguments": tool.prepare_arguments, "validate_required_args": tool.validate_required_args}
     given = {"execute": tool.execute} | {name: each for name, each in optional.items() if each is not None}
+    if callable(tool.needs_approval):
+        given["needs_approval"] = tool.needs_approval
     return {
         name: each if isinstance(each, TypedFunction) else with_run(each, f"{name} of tool {tool.name}")
         for name, each in given.items()
@@ -75,11 +91,41 @@ class FunctionTool(AgentTool, Generic[P, R]):
         function: Callable[P, R] = self.__dict__["__wrapped__"]
         return function(*args, **kwargs)
 
+    # To a checker, a tool that is read from an instance is a method if its first parameter takes that instance.
+    @overload
+    def __get__(self, instance: None, owner: type | None = None) -> Self: ...
+    @overload
+    def __get__(self: "_Method[S, Q, R]", instance: S, owner: type | None = None) -> "FunctionTool[Q, R]": ...
+    @overload
+    def __get__(self, instance: object, owner: type | None = None) -> Self: ...
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        """A tool that was made of a method in its class is bound as the method would be. Any other stays as it is."""
+        if instance is None or not _needs_instance(self):
+            return self
+        execute: Any = self.execute
+        return evolve(self, execute=execute.bound_to(instance))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # attrs would copy the fields alone, and the copy could then be neither called nor seen through.
+        given = {each.alias: getattr(self, each.name) for each in fields(type(self)) if each.init}
+        return _made_again, (type(self), given)
+
     def __attrs_post_init__(self) -> None:
         super().__attrs_post_init__()
         function = getattr(self.execute, "function", self.execute)
         self.__dict__.update(vars(update_wrapper(lambda: None, function, updated=())))
         self.__dict__.update(__name__=getattr(function, "__name__", self.name), __doc__=function.__doc__)
+
+
+_Method: TypeAlias = FunctionTool[Concatenate[S, Q], R]
+
+
+def _made_again(cls: type[AgentTool], given: dict[str, Any]) -> AgentTool:
+    return cls(**given)
+
+
+def _needs_instance(tool: AgentTool) -> bool:
+    return isinstance(tool.execute, TypedFunction) and tool.execute.needs_instance
 
 
 class _Options(TypedDict, total=False):
@@ -90,7 +136,8 @@ class _Options(TypedDict, total=False):
     validate_required_args: Callable[..., str | None]
     parallel_tool_execute: bool
     timeout: float | None
-    needs_approval: bool
+    needs_approval: bool | Callable[..., object]
+    annotations: dict[str, Any]
 
 
 @overload
@@ -98,32 +145,92 @@ def tool(function: Callable[P, R], /, **options: Unpack[_Options]) -> FunctionTo
 @overload
 def tool(**options: Unpack[_Options]) -> Callable[[Callable[P, R]], FunctionTool[P, R]]: ...
 def tool(function: Any = None, /, **options: Any) -> Any:
-    """Make a tool of a typed function or bound method. The options are `AgentTool`'s.
+    """Make a tool of a typed function or method. The options are `AgentTool`'s.
 
     The docstring is the description, `Annotated[T, "text"]` describes a parameter, and a `RunContext` parameter is
-    hidden from the model.
+    hidden from the model. A decorator or a partial around a tool keeps that tool's options, unless others are given.
     """
     if function is None:
         return partial(tool, **options)
-    if isinstance(function, AgentTool):
+    if is_really(function, AgentTool):
         return evolve(function, **options)
     if not callable(function):
         raise TypeError(f"a tool is made from a function, not from {function!r}; for a name, write @tool(name=...)")
-    named = function.func if isinstance(function, partial) else function
+    layers = layers_of(function)
+    inner = next((each for each in layers if is_really(each, AgentTool)), None)
+    if inner is not None:
+        options = {key: getattr(inner, key) for key in _Options.__annotations__ if key not in _ARGUMENT_HOOKS} | options
+    named = next(each for each in layers if not is_really(each, partial) or hasattr(each, "__name__"))
     name = options.pop("name", getattr(named, "__name__", type(named).__name__))
     if name == "<lambda>":
         raise TypeError("a lambda has no name for the model to call; write tool(lambda ..., name=...)")
-    refuse_async(function, f"tool {name}")
-    refuse_async(inspect.unwrap(function), f"tool {name}")
-    if inspect.isgeneratorfunction(function):
-        raise TypeError(f"tool {name} is a generator; return a list, and report on the way with run.progress()")
+    _refuse_what_cannot_run(layers, name)
     try:
-        typed = TypedFunction(function)
+        typed = TypedFunction(function, inner.execute if inner and isinstance(inner.execute, TypedFunction) else None)
     except TypeError as error:
         raise TypeError(f"tool {name}: {error}") from None
-    if "self" in typed.schema["properties"]:
-        raise TypeError(f"tool {name} is an unbound method; make the tool from an instance: tool(instance.{name})")
-    return FunctionTool(name, options.pop("description", inspect.getdoc(named) or ""), typed.schema, typed, **options)
+    schema = typed.schema
+    if inner is not None:
+        schema, options = _inherited_schema(inner, typed), _inherited_hooks(inner, typed) | options
+    return FunctionTool(name, options.pop("description", inspect.getdoc(named) or ""), schema, typed, **options)
+
+
+def _refuse_what_cannot_run(layers: list[Any], name: str) -> None:
+    for layer in layers:
+        refuse_async(layer, f"tool {name}")
+    if inspect.isgeneratorfunction(layers[0]):
+        raise TypeError(f"tool {name} is a generator; return a list, and report on the way with run.progress()")
+    if any(is_really(each, AgentTool) for each in layers):
+        return
+    # A decorator that does not say what it wraps would become a tool with no parameters, and with no guards.
+    is_spare = [each.kind in SPARE for each in signature_of(layers[-1]).parameters]
+    held = list(held_callables(layers[-1])) if any(is_spare) else []
+    if held and (is_spare == [True, True] or any(is_really(each, AgentTool) for each in held)):
+        raise TypeError(f"tool {name} hides the function that it passes its arguments to; give it @functools.wraps")
+
+
+def _inherited_hooks(inner: AgentTool, outer: TypedFunction) -> dict[str, Any]:
+    """The inner tool's checks of its arguments. They were written for all of them, so they also see those now fixed."""
+    hooks = {name: getattr(inner, name) for name in _ARGUMENT_HOOKS}
+    fixed = {name: value for name, value in outer.fixed.items() if name in inner.input_schema.get("properties", ())}
+    if not fixed:
+        return hooks
+    callbacks = derived(inner, callbacks_of)
+
+    def with_fixed(args: dict[str, Any]) -> dict[str, Any]:
+        return args | {name: as_argument(value) for name, value in fixed.items()}
+
+    def prepare(args: dict[str, Any], run: RunContext) -> Any:
+        prepared = callbacks["prepare_arguments"](with_fixed(args), run=run)
+        if not isinstance(prepared, dict):
+            return prepared
+        for name, value in with_fixed({}).items():
+            if prepared.pop(name, value) != value:  # to go on would skip a guard, such as one that caps an amount
+                raise ValueError(f"prepare_arguments changed {name}, which a partial has fixed")
+        return prepared
+
+    def validate(args: dict[str, Any], run: RunContext) -> Any:
+        return callbacks["validate_required_args"](with_fixed(args), run=run)
+
+    adapted = {"prepare_arguments": prepare, "validate_required_args": validate}
+    return {name: adapted[name] for name in _ARGUMENT_HOOKS if hooks[name] is not None}
+
+
+def _inherited_schema(inner: AgentTool, outer: TypedFunction) -> dict[str, Any]:
+    """The wrapper's schema. If the inner tool was given one of its own, that holds, without what is now fixed."""
+    if schema_comes_from_types(inner):
+        return outer.schema
+    schema = inner.input_schema
+    if "properties" in schema:
+        schema["properties"] = {name: each for name, each in schema["properties"].items() if name not in outer.fixed}
+    if "required" in schema:
+        schema["required"] = [name for name in schema["required"] if name not in outer.fixed]
+    return schema
+
+
+def schema_comes_from_types(tool: AgentTool) -> bool:
+    """If so, the check of the types covers the schema."""
+    return isinstance(tool.execute, TypedFunction) and tool.input_schema == tool.execute.schema
 
 
 def wire_name(name: str) -> str:
@@ -148,7 +255,9 @@ def as_tools(tools: ToolsLike, *, for_model: bool = False) -> dict[str, AgentToo
         raise TypeError(f"tools must be a list of tools or functions, not {type(tools).__name__}")
     by_name: dict[str, AgentTool] = {}
     for given in tools.values() if isinstance(tools, Mapping) else tools:
-        each = given if isinstance(given, AgentTool) else tool(given)
+        each: AgentTool = given if is_really(given, AgentTool) else tool(given)  # type: ignore[arg-type, assignment]
+        if _needs_instance(each):
+            raise TypeError(f"tool {each.name} is an unbound method; take it from an instance: instance.{each.name}")
         if for_model:
             each = derived(each, _as_offered)
         if each.name in by_name:
