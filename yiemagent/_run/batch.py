@@ -8,6 +8,7 @@ from attrs import Factory, define, evolve
 
 from .._base.cancel import CancelScope
 from .._base.jsonable import to_jsonable_or_repr
+from .._base.threads import guarded_generator
 from ..approvals import Decision
 from ..errors import describe
 from ..events import ToolExecEndEvent, ToolExecStartEvent, scopes_of
@@ -62,6 +63,15 @@ class Batch:
             return pause_for(waiting, self._decided)
         width = self._width()
         pool = ThreadPoolExecutor(width, "yiemagent-tool") if width > 1 else None
+        calls = self._run_calls(plan, pool, width)
+        # The shutdown does not wait, because a tool that hangs must not hold up the run.
+        yield from calls if pool is None else guarded_generator(calls, lambda: pool.shutdown(wait=False))
+        raise_if_aborted(self._state.signal)
+        return AgentToolCallBatch(tuple(self._results[call.id] for call in self._calls), self._all_terminate)
+
+    def _run_calls(
+        self, plan: Mapping[str, PreparedToolCall | ImmediateOutcome], pool: ThreadPoolExecutor | None, width: int
+    ) -> Generator[None, None, None]:
         try:
             for call in self._calls:
                 if self._state.signal.aborted:
@@ -72,11 +82,6 @@ class Batch:
         except GeneratorExit:  # the stream was closed, and calls may have ended while it was suspended
             self._collect()
             raise
-        finally:
-            if pool is not None:
-                pool.shutdown(wait=False, cancel_futures=True)  # a tool that hangs must not hold up the run
-        raise_if_aborted(self._state.signal)
-        return AgentToolCallBatch(tuple(self._results[call.id] for call in self._calls), self._all_terminate)
 
     def _prepare(self, call: AgentToolCall) -> PreparedToolCall | ImmediateOutcome:
         raise_if_aborted(self._state.signal)

@@ -3,6 +3,7 @@
 import os
 import sqlite3
 import threading
+from contextlib import suppress
 from typing import Any
 from weakref import WeakSet
 
@@ -40,7 +41,9 @@ if hasattr(os, "register_at_fork"):
 class _SelfClosing(sqlite3.Connection):
     """A store need not be closed, and Python 3.13 would warn of a connection that is dropped open."""
 
-    __del__ = sqlite3.Connection.close
+    def __del__(self) -> None:
+        with suppress(sqlite3.ProgrammingError):  # it could not be opened
+            self.close()
 
 
 class SQLiteStore(SQLStore):

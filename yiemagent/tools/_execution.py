@@ -2,8 +2,8 @@
 
 import contextvars
 import threading
+from collections.abc import Callable
 from concurrent.futures import Executor
-from contextlib import suppress
 from functools import partial
 from types import MappingProxyType
 from typing import Any
@@ -42,12 +42,13 @@ class Execution:
     def start(self, pool: Executor | None = None) -> None:
         """A tool with a timeout gets a daemon thread: a pool's worker that hangs keeps the process from exiting."""
         work = partial(self._claim, contextvars.copy_context())
-        if pool is not None and self.prepared.tool.timeout is None:
-            # Every pool refuses work once the main thread has returned, though the program's other threads go on.
-            with suppress(RuntimeError):
-                pool.submit(work)
-                return
-        start_thread("tool", work)
+        if pool is None or self.prepared.tool.timeout is not None:
+            start_thread("tool", work)
+        elif threading.current_thread() is threading.main_thread():
+            # An interrupt inside `submit` can leave a worker stuck for good, and interrupts come only to this thread.
+            start_thread("submit", partial(_submit, pool, work))
+        else:
+            _submit(pool, work)
 
     def _claim(self, variables: contextvars.Context) -> None:
         with self._changed:
@@ -84,6 +85,13 @@ class Execution:
         with self._changed:
             self.outcome = self.outcome or outcome
             self._changed.notify_all()
+
+
+def _submit(pool: Executor, work: Callable[[], None]) -> None:
+    try:
+        pool.submit(work)
+    except RuntimeError:  # every pool refuses work once the main thread has returned, though other threads go on
+        start_thread("tool", work)
 
 
 def run_tool(tool: AgentTool, arguments: Any, run: RunContext, scopes: Scopes = ()) -> FinalizedOutcome:
