@@ -6,7 +6,9 @@ Those that send a message share four options: `deps` is the caller's own object,
 
 import contextvars
 from collections.abc import Generator, Mapping
-from typing import Any, Generic, overload
+from typing import Any, Generic, Protocol, overload
+
+from attrs import frozen
 
 from ._base.cancel import CancelScope, check_timeout
 from ._run.inputs import RunInput
@@ -26,19 +28,50 @@ from .run import RunContext
 Prompt = str | Mapping[str, Any] | UserMessage
 
 
+class TicketSource(Protocol):
+    """Where a ticket's outcome will be: in an agent of this process, or in a store."""
+
+    @property
+    def request_id(self) -> str | None: ...
+    def is_done(self) -> bool: ...
+    def take(self, timeout: float | None) -> Outcome: ...
+
+
+@frozen
+class _Queued:
+    scheduler: Scheduler
+    job: Job
+
+    @property
+    def request_id(self) -> str | None:
+        return self.job.given.request_id
+
+    def is_done(self) -> bool:
+        return self.job.outcome is not None or not self.scheduler.process.is_current
+
+    def take(self, timeout: float | None) -> Outcome:
+        return self.scheduler.take(self.job, timeout)
+
+
+@frozen(repr=False)
 class Ticket(Generic[Output]):
     """Stands for one accepted message. Give it to `take_response`."""
 
-    __slots__ = ("__weakref__", "_job", "_scheduler")
-
-    def __init__(self, scheduler: Scheduler, job: Job) -> None:
-        self._scheduler = scheduler
-        self._job = job
+    _source: TicketSource
 
     @property
     def done(self) -> bool:
         """Whether `take_response` would return at once."""
-        return self._job.outcome is not None or not self._scheduler.process.is_current
+        return self._source.is_done()
+
+    @property
+    def request_id(self) -> str | None:
+        """The one that was given. A stored run always has one, with which any process can get this ticket again."""
+        return self._source.request_id
+
+
+def source_of(ticket: Ticket) -> TicketSource:
+    return ticket._source
 
 
 def _response_or_raise(outcome: Outcome) -> Response:
@@ -53,7 +86,7 @@ def _queue(agent: YiemAgent, given: RunInput, timeout: float | None, lane: Lane)
         job.scope = thread_scope()
     job.context = contextvars.copy_context()
     scheduler.submit(job, lane, CancelScope(check_timeout(timeout)))
-    return Ticket(scheduler, job)
+    return Ticket(_Queued(scheduler, job))
 
 
 def prompt_agent(
@@ -93,7 +126,7 @@ def take_response(agent_or_ticket: YiemAgent | Ticket[Output], timeout: float | 
     """
     timeout = check_timeout(timeout)
     if isinstance(agent_or_ticket, Ticket):
-        return _response_or_raise(agent_or_ticket._scheduler.take(agent_or_ticket._job, timeout))
+        return _response_or_raise(source_of(agent_or_ticket).take(timeout))
     return _response_or_raise(scheduler_of(agent_or_ticket).take(None, timeout))
 
 

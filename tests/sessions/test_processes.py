@@ -160,7 +160,7 @@ def test_another_process_aborts_a_run(database):
 @pytest.mark.parametrize(
     ("damage", "words"),
     [
-        ("UPDATE yiemagent_records SET record = replace(record, '\"version\":1', '\"version\":2')", "newer"),
+        ("UPDATE yiemagent_records SET record = replace(record, '\"version\":1', '\"version\":3')", "newer"),
         ("UPDATE yiemagent_records SET record = substr(record, 1, 50) WHERE position = 1", "Record 1 .* damaged"),
         ("UPDATE yiemagent_records SET record = replace(record, '\"user\"', '\"robot\"')", "damaged"),
         ("DELETE FROM yiemagent_records WHERE position = 0", "missing"),

@@ -6,6 +6,7 @@ no lock, because a step is applied to a copy of the state, which then replaces t
 the same reason an interrupt cannot leave half a step behind.
 """
 
+from collections.abc import Iterable
 from copy import copy
 from datetime import datetime
 from typing import Any, Protocol
@@ -22,12 +23,17 @@ from ..tools._lifecycle import MAY_HAVE_RUN, NOT_RUN
 from .steps import Answer, Begin, Pause, Step, Summary
 from .window import WindowFacts
 
+_PREVIEW_CHARS = 100
+
 
 class Journal(Protocol):
     """Where a stored conversation's steps go."""
 
     def save(self) -> None:
         """Store the conversation's `unsaved` steps. If this raises, the run fails and starts no further tool."""
+
+    def recall(self, request_id: str) -> None:
+        """Fetch what the store remembers of an old request into the state's `recalled`."""
 
     def run_begins(self, signal: AbortSignal) -> None:
         """A run is starting, and this is its signal."""
@@ -61,7 +67,7 @@ def error_result(call: AgentToolCall, text: str) -> ToolResultMessage:
 
 @define(slots=False, eq=False)
 class ConversationState:
-    """What the steps so far add up to. `apply` replaces a field's value and never alters it, so copies can share."""
+    """What the steps so far add up to. Once it is a conversation's state it does not change: `after` makes the next."""
 
     session_id: str | None = None
     messages: tuple[Message, ...] = ()
@@ -69,6 +75,8 @@ class ConversationState:
     # run that fails before then leaves no trace. They are not stored.
     staged: tuple[Message, ...] = ()
     staged_in: Process | None = None
+    stored_id: str | None = None  # differs from `session_id` in an owner's conversation
+    preview: str = ""  # the beginning of the first message from a user
     step_count: int = 0
     forgotten: int = 0  # how many of the oldest messages have left memory
     usage: LLMUsage = NO_USAGE
@@ -79,13 +87,20 @@ class ConversationState:
     output_type: str | None = None  # the name of the one that the last exchange asked for
     # The last reply's calls, until each has its result. The results then enter `messages` together, in order.
     open_calls: tuple[AgentToolCall, ...] = ()
-    started: frozenset[str] = frozenset()
+    started: tuple[str, ...] = ()
     results: dict[str, Message] = field(factory=dict)
     pause: Pause | None = None
     requests: dict[str, Request] = field(factory=dict)
     max_requests: int | None = REMEMBERED_REQUESTS
     # The ids of requests in the last exchange that have no answer yet. A repeat of one goes on from where it failed.
     unanswered: tuple[str, ...] = ()
+    # Where the work on those requests began, and what it has cost, so that another worker can go on with it.
+    run_first: int = 0
+    run_usage: LLMUsage = NO_USAGE
+    run_cost: float | None = None
+    # A store keeps old requests apart from the state. Those that were fetched are here, shared by all later states.
+    has_old_requests: bool = False
+    recalled: dict[str, Request] = field(factory=dict)
 
     @property
     def length(self) -> int:
@@ -116,82 +131,129 @@ class ConversationState:
     def since(self, position: int) -> tuple[Message, ...]:
         return self.messages[max(position - self.forgotten, 0) :]
 
-    def interrupted_results(self) -> tuple[Message, ...]:
+    def interrupted_results(self, *, even_if_paused: bool = False) -> tuple[Message, ...]:
         """Results for the calls that an abort or a crash left open. Calls that wait for approval stay open."""
-        calls = () if self.pause else self.unfinished_calls
+        calls = () if self.pause and not even_if_paused else self.unfinished_calls
         return tuple(error_result(call, MAY_HAVE_RUN if call.id in self.started else NOT_RUN) for call in calls)
+
+    def request(self, request_id: str | None) -> Request | None:
+        return self.requests.get(request_id or "") or self.recalled.get(request_id or "")
 
     def first_response(self, request_id: str | None) -> Response | None:
         """The response again, if this request has had one."""
-        request = self.requests.get(request_id or "")
+        request = self.request(request_id)
         if request is None or request.answer is None:
             return None
         first, end = (max(position - self.forgotten, 0) for position in (request.answer.first, request.end))
-        response = response_of(request.answer, self.messages[first:end], request.pending)
+        pending = tuple(evolve(each, session_id=self.session_id) for each in request.pending)
+        response = response_of(request.answer, self.messages[first:end], pending)
         response.replayed = True
         return response
 
+    def after(self, steps: Iterable[Step]) -> "ConversationState":
+        draft = _Draft(self)
+        for step in steps:
+            draft.apply(step)
+        draft.state.messages = tuple(draft.messages)
+        return draft.state
+
+
+class _Draft:
+    """A copy of a state that steps change in place, so that applying many costs no more for each than applying one."""
+
+    def __init__(self, before: ConversationState) -> None:
+        self.state = copy(before)
+        self.state.requests, self.state.results = dict(before.requests), dict(before.results)
+        self.messages = list(before.messages)
+
+    @property
+    def _length(self) -> int:
+        return self.state.forgotten + len(self.messages)
+
     def apply(self, step: Step) -> None:
+        state = self.state
         if step.rewind_to is not None:
             self._rewind(step.rewind_to)
         if step.begin is not None:
             self._begin(step.begin)
         if step.messages:
-            self._open_batch(calls_of(step.messages[-1]))
-            self.messages, self.staged = self.messages + step.messages, ()
+            self._add_messages(step.messages)
         if step.started is not None:
-            self.started, self.pause = self.started | {step.started}, None
+            state.started, state.pause = (*state.started, step.started), None
         if step.results:
             self._add_results(step.results)
-        self.pause = step.pause or self.pause
+        state.pause = step.pause or state.pause
         if step.answer is not None:
             self._answer(step.answer)
-        if step.forget_to is not None and step.forget_to > self.forgotten:
-            self.messages, self.forgotten = self.since(step.forget_to), step.forget_to
-        self.summary = step.summary or self.summary
-        self.window = step.window or self.window
-        self.mends = self.mends if step.mends is None else step.mends
-        self.usage += step.usage
-        self.cost = add_costs(self.cost, step.cost)
-        self.step_count += 1
+        if step.forget_to is not None and step.forget_to > state.forgotten:
+            del self.messages[: step.forget_to - state.forgotten]
+            state.forgotten = step.forget_to
+        state.summary = step.summary or state.summary
+        state.window = step.window or state.window
+        state.mends = state.mends if step.mends is None else step.mends
+        if step.usage is not NO_USAGE:
+            state.usage, state.run_usage = state.usage + step.usage, state.run_usage + step.usage
+        state.cost, state.run_cost = add_costs(state.cost, step.cost), add_costs(state.run_cost, step.cost)
+        state.step_count += 1
 
     def _open_batch(self, calls: tuple[AgentToolCall, ...]) -> None:
-        self.open_calls, self.started, self.results, self.pause = calls, frozenset(), {}, None
+        state = self.state
+        state.open_calls, state.started, state.results, state.pause = calls, (), {}, None
+
+    def _add_messages(self, messages: tuple[Message, ...]) -> None:
+        self._open_batch(calls_of(messages[-1]))
+        self.messages += messages
+        self.state.staged = ()
+        if not self.state.preview:
+            question = next((each.text for each in messages if each.role == "user"), "")
+            self.state.preview = " ".join(question[: 10 * _PREVIEW_CHARS].split())[:_PREVIEW_CHARS]
 
     def _add_results(self, results: tuple[Message, ...]) -> None:
-        self.pause = None
-        self.results = self.results | {each.tool_call_id: each for each in results if each.role == "tool"}
-        if len(self.results) >= len(self.open_calls):
-            self.messages += tuple(self.results[call.id] for call in self.open_calls)
+        state = self.state
+        state.pause = None
+        state.results |= {each.tool_call_id: each for each in results if each.role == "tool"}
+        if len(state.results) >= len(state.open_calls):
+            self.messages += [state.results[call.id] for call in state.open_calls]
             self._open_batch(())
 
     def _begin(self, begin: Begin) -> None:
+        state = self.state
         if not begin.resumed:
-            self.unanswered, self.output_type = (), None
-        self.output_type = begin.output_type or self.output_type
-        if begin.request_id is not None and begin.request_id not in self.unanswered:
-            self.unanswered += (begin.request_id,)
-            self.requests = self.requests | {begin.request_id: Request(begin.fingerprint)}
-            if self.max_requests is not None and len(self.requests) > self.max_requests:
-                del self.requests[next(iter(self.requests))]
+            state.unanswered, state.output_type = (), None
+        if not state.unanswered:
+            state.run_first, state.run_usage, state.run_cost = self._length, NO_USAGE, None
+        state.output_type = begin.output_type or state.output_type
+        if begin.request_id is not None and begin.request_id not in state.unanswered:
+            state.unanswered += (begin.request_id,)
+            state.requests[begin.request_id] = Request(begin.fingerprint)
+            if state.max_requests is not None and len(state.requests) > state.max_requests:
+                del state.requests[next(iter(state.requests))]
 
     def _answer(self, answer: Answer) -> None:
-        for request_id in self.unanswered:
-            if request := self.requests.get(request_id):
-                answered = Request(request.fingerprint, answer, self.length, self.pending)
-                self.requests = self.requests | {request_id: answered}
-        self.unanswered = ()
+        state = self.state
+        state.messages = tuple(self.messages[-1:])  # all that `pending` reads of them
+        for request_id in state.unanswered:
+            if request := state.requests.get(request_id):
+                state.requests[request_id] = Request(request.fingerprint, answer, self._length, state.pending)
+        state.unanswered = ()
 
     def _rewind(self, position: int) -> None:
-        self.messages = self.messages[: max(position - self.forgotten, 0)]
-        self.forgotten = min(self.forgotten, position)
+        state = self.state
+        del self.messages[max(position - state.forgotten, 0) :]
+        state.forgotten = min(state.forgotten, position)
         self._open_batch(())
-        self.unanswered = ()
-        self.requests = {key: evolve(each, end=min(each.end, position)) for key, each in self.requests.items()}
-        if self.summary is not None and self.summary.upto > position:
-            self.summary = None
-        if self.window is not None:
-            self.window = self.window.uncut()
+        state.unanswered = ()
+        for request_id, request in reversed(state.requests.items()):
+            if request.end > position:
+                state.requests[request_id] = evolve(request, end=position)
+            elif request.answer is not None:  # requests are in order, so the earlier ones end earlier still
+                break
+        if not self._length:
+            state.preview = ""
+        if state.summary is not None and state.summary.upto > position:
+            state.summary = None
+        if state.window is not None:
+            state.window = state.window.uncut()
 
 
 class Conversation:
@@ -208,8 +270,7 @@ class Conversation:
 
     def commit(self, step: Step) -> None:
         """Apply a step, and save it if there is a store. Memory comes first, so that it stays valid if saving fails."""
-        state = copy(self.state)
-        state.apply(step)
+        state = self.state.after([step])
         if self.journal is not None:
             self.unsaved[self.state.step_count] = step  # it counts only once the next line has run
         self.state = state

@@ -22,11 +22,13 @@ class Emitter:
 
     run: RunContext  # set by the run's state, whose context in turn emits through this object
 
-    def __init__(self, sinks: Sinks, *, streaming: bool) -> None:
-        self.streaming = streaming
-        self.is_heard = streaming or bool(sinks)
-        self.shows_text = streaming or sinks.show_text
-        self.can_reset = False  # whether its readers understand a `TurnResetEvent`, which takes text back
+    def __init__(self, sinks: Sinks, *, is_streamed: bool, to_store: Callable[[Event], None] | None) -> None:
+        self.streaming = is_streamed or to_store is not None  # whether somebody reads the text as it comes
+        self.is_heard = self.streaming or bool(sinks)
+        self.shows_text = self.streaming or sinks.show_text
+        self.can_reset = to_store is not None  # whether its readers understand a `TurnResetEvent`
+        self._is_streamed = is_streamed
+        self._to_store = to_store
         self.unread: deque[Event] = deque()  # the events that a stream has yet to yield
         self.changed = Condition()  # notified when one is added there, and when a call on another thread ends
         self._sinks = sinks
@@ -85,7 +87,9 @@ class Emitter:
                 self._open_calls[event.tool_call_id] = event
             case events.ToolExecEndEvent():
                 self._open_calls.pop(event.tool_call_id, None)
-        if self.streaming:
+        if self._to_store is not None:
+            self._to_store(event)
+        if self._is_streamed:
             with self.changed:
                 self.unread.append(event)
                 self.changed.notify_all()

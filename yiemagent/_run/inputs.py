@@ -57,6 +57,7 @@ class RunInput:
     options: dict[str, Any] = field(default=None, converter=_options)
     decisions: dict[str, Decision] = field(default=None, converter=_decisions)
     parent: RunContext | None = field(default=None, converter=_parent)
+    stored: Any = None  # for a stored run, its `StoredRunHooks`
     output: OutputType | None = field(init=False)
     fingerprint: str = field(init=False)
 
@@ -91,7 +92,7 @@ class RunInput:
 
     def may_pass_a_pause(self, conversation: ConversationState) -> bool:
         """A resume and a repeat add no message, so they need not wait for a pending decision."""
-        request = conversation.requests.get(self.request_id or "")
+        request = conversation.request(self.request_id)
         return self.message is None or (request is not None and request.answer is not None)
 
     def check_message(self, conversation: ConversationState) -> None:
@@ -104,7 +105,7 @@ class RunInput:
             )
 
     def check_request_id(self, conversation: ConversationState) -> None:
-        request = conversation.requests.get(self.request_id or "")
+        request = conversation.request(self.request_id)
         if request is not None and request.fingerprint != self.fingerprint:
             raise ConflictError(f"request_id {self.request_id!r} was used for something else. Give each its own id.")
         if request is not None and request.answer is None and self.request_id not in conversation.unanswered:
@@ -115,7 +116,7 @@ class RunInput:
 
     def check_decisions(self, conversation: ConversationState) -> None:
         """Raise if this is a resume that does not fit what is pending. A repeat's decisions were used already."""
-        if self.message is not None or self.request_id in conversation.requests:
+        if self.message is not None or conversation.request(self.request_id):
             return
         pending = conversation.pause.pending.keys() if conversation.pause else set[str]()
         if unknown := self.decisions.keys() - pending:

@@ -17,13 +17,14 @@ scheduler's lock is never held while either is taken.
 
 import os
 import threading
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 from attrs import evolve, frozen
 
 from .._base.fork import this_process
 from .._base.logs import log
 from ..errors import AbortedError, AgentError, LimitError, describe
+from ..events import Event
 from ..messages import Message
 from ..models import NO_USAGE, LLMUsage, add_costs
 from ..results import AgentToolResult, Response
@@ -58,6 +59,18 @@ Outcome: TypeAlias = Response | AgentError
 Ending: TypeAlias = Conclusion | Outcome
 
 
+class StoredRunHooks(Protocol):
+    """How a stored run differs from any other. `sessions/_stored_run.py` has the theory."""
+
+    run_id: str
+
+    def begin(self, state: "RunState") -> None: ...
+    def between_turns(self, state: "RunState") -> None: ...
+    def on_event(self, event: Event) -> None: ...
+    def conclude(self, state: "RunState", ending: Ending) -> Ending: ...
+    def finish(self, outcome: Outcome) -> None: ...
+
+
 class RunState:
     def __init__(self, settings: Settings, conversation: Conversation, given: RunInput, *, streaming: bool) -> None:
         self.given = given
@@ -65,12 +78,15 @@ class RunState:
         self.settings = settings
         self.conversation = conversation
         self.signal = AbortSignal()
-        self.events = Emitter(settings.sinks, streaming=streaming)
+        self.stored: StoredRunHooks | None = given.stored
+        self.events = Emitter(
+            settings.sinks, is_streamed=streaming, to_store=self.stored.on_event if self.stored else None
+        )
         self.context = self.events.run = RunContext(
             deps=given.parent.deps if given.parent and given.deps is None else given.deps,
             signal=self.signal,
-            run_id=os.urandom(8).hex(),
-            session_id=conversation.state.session_id,
+            run_id=self.stored.run_id if self.stored else os.urandom(8).hex(),
+            session_id=conversation.state.stored_id or conversation.state.session_id,
             event_sink=self.events.emit,
             _state=self,
         )
@@ -102,6 +118,8 @@ class RunState:
             self.conversation.amend(staged=())
             self.conversation.close_interrupted_calls()
             self.first = self.conversation.state.length
+            if self.stored is not None:
+                self.stored.begin(self)
             if self.conversation.journal is not None:
                 self.conversation.journal.run_begins(self.signal)
 
@@ -124,7 +142,7 @@ class RunState:
             self.conversation.output_type = given.output_type
         if given.message is not None and not is_repeat:
             self.stage(given.message)
-        return is_repeat
+        return self.turns > 0 if self.stored else is_repeat
 
     def check_limits(self) -> None:
         """Before each turn. What a child spends is its parent's too, so it also stops at its parent's limits."""
@@ -178,7 +196,8 @@ class RunState:
                 self.commit(started=call_id)
             except Exception:
                 if self.outcome is None:  # we know that it will not run, and its result should say so
-                    self.conversation.amend(started=self.conversation.state.started - {call_id})
+                    others = tuple(each for each in self.conversation.state.started if each != call_id)
+                    self.conversation.amend(started=others)
                 raise
 
     def end(self, ending: Ending, *, patience: float | None = None) -> Outcome:
@@ -189,14 +208,18 @@ class RunState:
             if self.outcome is None:
                 self.outcome = self._save(ending)
         self.events.close(self.outcome, self._recorded_result, patience)
+        if self.stored is not None:
+            self.stored.finish(self.outcome)
         return self.outcome
 
     def _save(self, ending: Ending) -> Outcome:
-        if isinstance(ending, Conclusion):
-            try:
+        try:
+            if self.stored is not None:
+                ending = self.stored.conclude(self, ending)
+            if isinstance(ending, Conclusion):
                 return self._save_answer(ending)
-            except Exception as error:
-                ending = as_agent_error(error)
+        except Exception as error:
+            ending = as_agent_error(error)
         return self._save_failure(ending) if isinstance(ending, AgentError) else ending
 
     def _save_answer(self, conclusion: Conclusion) -> Response:

@@ -49,7 +49,11 @@ class ActiveRun:
         return outcome
 
     def run(self) -> Outcome:
-        return self.end(run_to_end(self._loop))
+        if self.state.stored is None:
+            return self.end(run_to_end(self._loop))
+        # A stored run's sender is elsewhere, so to it this worker's thread is one of the library's.
+        self.job.scope = (self.state.settings.thread_scope or nullcontext)()
+        return self._run_in_thread_scope()
 
     def run_to_next_yield(self) -> bool:
         """`run` for a stream: go on to the loop's next `yield`. False once the run has ended, here or elsewhere."""

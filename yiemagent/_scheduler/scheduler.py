@@ -77,6 +77,8 @@ class Scheduler:
 
     def submit(self, job: Job, lane: Lane, scope: CancelScope) -> None:
         """Put a job on a queue, waiting for a slot if need be."""
+        if job.given.request_id is not None and self.conversation.journal is not None:
+            self.conversation.journal.recall(job.given.request_id)  # now, as no store is called under the lock
         accept = partial(self._accept, job, lane)
         if not self._update(accept):
             self._refuse_deadlock()
@@ -134,9 +136,9 @@ class Scheduler:
 
         return guarded(edit, end)
 
-    def abort(self, reason: AgentError) -> None:
+    def abort(self, reason: AgentError, *, in_background: bool = False) -> None:
         if (active := self.active) is not None:
-            self._abort(active, reason)
+            self._abort(active, reason, in_background=in_background)
 
     def stop(self, why: str, *, drain: bool, timeout: float | None) -> None:
         scope = CancelScope(timeout)
@@ -231,6 +233,8 @@ class Scheduler:
 
     def _take_prompts(self) -> list[Message]:
         """Let the prompts at the head of the input queue join the active run."""
+        if (run := self.active) is not None and run.state.stored is not None:
+            run.state.stored.between_turns(run.state)  # its queue is in the store
         messages: list[Message] = []
         with self._changed:
             active = self.active
@@ -258,7 +262,7 @@ class Scheduler:
             is_suspended = active.is_suspended
         if is_suspended and not in_background:  # ending it calls its sinks and its store, for however long they take
             give_up()
-        elif is_suspended or active.is_on_agent_thread:
+        elif is_suspended or active.is_on_agent_thread or active.state.stored:
             call_later(0 if is_suspended else _ABORT_GRACE, give_up, unless=active.released)
 
     def _withdraw(self, job: Job | None) -> None:

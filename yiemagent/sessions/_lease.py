@@ -7,8 +7,8 @@ holder alone. A holder that crashes stops renewing, so its lease lapses and anot
 to a holder that was only slow, the store refuses its next write or renewal: the lease is then lost, and its agent is
 stopped before it can start another tool.
 
-Three threads meet here. The opener acquires and closes. The run's thread saves steps. A keeper thread renews the
-lease, and passes on aborts that other processes have asked for.
+Three threads meet here. The opener acquires and closes. The run's thread saves steps. The process's keeper
+(`_keeper.py`) renews the lease, and passes on aborts that other processes have asked for.
 
 `_closing` lets one thread close while the others wait for it. `_saving` keeps records in order. The order is
 `_closing`, then the run's lock, then `_saving`, and then whatever the store takes.
@@ -20,12 +20,13 @@ an interrupt can come after the store said yes and before we heard it.
 import secrets
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 
 from .._base.cancel import CancelScope
 from .._base.fork import this_process
 from .._base.logs import log
-from .._base.threads import Event, start_thread
+from .._base.threads import start_thread
 from .._run.conversation import ConversationState
 from .._run.steps import Step
 from .._scheduler.scheduler import Scheduler
@@ -33,58 +34,86 @@ from ..agent import STOPPED, YiemAgent, scheduler_of
 from ..errors import AbortedError, AgentBusyError, AgentStoppedError, AgentTimeoutError
 from ..limits import backoff
 from ..run import AbortSignal
-from ._records import encode, replay
-from .store import Store, StoreError
+from . import _keeper
+from ._backend import Backend
+from ._loading import Loader
+from ._records import encode
+from .extended import Loaded
+from .store import StoreError
 
-_POLL = 0.25  # seconds between looks for an abort request, and the longest between tries for a lease
+_LONGEST_PAUSE = 0.25  # seconds between tries for a lease
 _LOST = "The lease on this conversation lapsed and another worker took it. Open the conversation again."
 _ABORTED = "The run was aborted by sessions.abort."
 
 
 class Lease:
-    """The journal of one agent.
+    """The journal of one agent. `on_work_left` is called after the release, if a stored run is then due.
 
-    `stream` is given when the lease serves a single streamed run. An abort or the deadline sets that scope's signal
-    even before the stream is first read, and the lease then ends by itself, as its reader may never come back.
+    `one_run` is given when the lease serves a single run, streamed or stored. An abort or the deadline sets that
+    scope's signal even before the run begins. When the run is over the lease ends by itself, as the thread that opened
+    it may never come back.
     """
 
-    def __init__(self, store: Store, session_id: str, seconds: float, stream: CancelScope | None = None) -> None:
+    def __init__(
+        self,
+        backend: Backend,
+        ids: tuple[str, str],
+        seconds: float,
+        on_work_left: Callable[[str], None],
+        one_run: CancelScope | None = None,
+    ) -> None:
+        self.session_id, self._shown_id = ids  # as the store has it, and as the caller gave it
         self.holder = secrets.token_hex(16)
-        self._store = store
-        self._id = session_id
-        self._seconds = seconds
-        self._stream = stream
+        self.seconds = seconds
+        self.renewed = time.monotonic()
+        self.loader = Loader(backend, *ids)
+        self.is_for_stored_run = False
+        self.was_aborted = self.is_closed = self.was_closed_by_keeper = self.has_left_work = False
+        self.before_save: Callable[[], object] = lambda: None
+        self._backend = backend
+        self._store = backend.store
+        self._on_work_left = on_work_left
+        self._one_run = one_run
         self._process = this_process()
         self._scheduler: Scheduler | None = None
-        self._keeper: threading.Thread | None = None
+        self._fetched: Loaded | None = None
         self._may_hold = self._has_run = False
-        self._closed = Event()
         self._saved = 0  # how many steps the store has
         self._saving = threading.Lock()
         self._closing = threading.RLock()
 
-    def acquire(self, timeout: float | None) -> None:
+    def acquire(self, timeout: float | None, *, load: bool = True) -> None:
         scope, refusals = CancelScope(timeout), 0
-        while not self._try_to_acquire():
+        while not self.try_to_acquire(load=load):
             if scope.expired:
                 raise AgentBusyError(
-                    f"Conversation {self._id!r} is held by another request, and stayed so for {timeout} s. "
+                    f"Conversation {self._shown_id!r} is held by another request, and stayed so for {timeout} s. "
                     "Try again later, or end that run with sessions.abort."
                 )
             refusals += 1
-            scope.sleep(backoff(refusals, _POLL, first=0.01))
-        self._keeper = start_thread("lease", self._keep)
+            scope.sleep(backoff(refusals, _LONGEST_PAUSE, first=0.01))
 
-    def _try_to_acquire(self) -> bool:
-        self._may_hold = True
+    def try_to_acquire(self, *, load: bool = True) -> bool:
+        extended = self._backend.for_leases()
+        self._may_hold, self.renewed = True, time.monotonic()
         try:
-            self._may_hold = self._store.acquire(self._id, self.holder, self._seconds)
+            if extended and load:
+                self._fetched = extended.acquire_and_load(self.session_id, self.holder, self.seconds)
+                self._may_hold = self._fetched is not None
+            else:
+                self._may_hold = self._store.acquire(self.session_id, self.holder, self.seconds)
         except StoreError:  # a release would only wait for the same store, and the lease lapses anyway
             self._may_hold = False
             raise
+        if self._may_hold:
+            _keeper.keep(self._backend, self)
         return self._may_hold
 
-    def attach(self, agent: YiemAgent) -> YiemAgent:
+    def load(self) -> ConversationState:
+        fetched, self._fetched = self._fetched, None
+        return self.loader.load(fetched)
+
+    def attach(self, agent: YiemAgent, state: ConversationState | None = None) -> YiemAgent:
         """Load the conversation into a new agent, which from now on saves to it."""
         if not isinstance(agent, YiemAgent):
             raise TypeError(f"the factory must return a YiemAgent, not {type(agent).__name__}")
@@ -92,70 +121,71 @@ class Lease:
         conversation = scheduler.conversation
         if conversation.journal is not None or conversation.stopped is not None:
             raise ValueError("the factory must build a new YiemAgent on each call, and this one has been used")
-        state = replay(ConversationState(self._id, max_requests=None), self._store.read(self._id))
+        state = state or self.load()
         self._saved = state.step_count
         if not self._saved and conversation.state.messages:  # the factory's `messages=` begin a new conversation
             conversation.unsaved[0] = Step(messages=conversation.state.messages)
-            state.apply(conversation.unsaved[0])
+            state = state.after(conversation.unsaved.values())
         conversation.state, conversation.journal, self._scheduler = state, self, scheduler
         conversation.close_interrupted_calls()
         return agent
 
+    # As the conversation's journal
+
     def save(self) -> None:
-        if self._scheduler is None or not self._process.is_current or self._closed.is_set():
+        if self._scheduler is None or not self._process.is_current or self.is_closed:
             raise AgentStoppedError("The conversation is not open in this process. Open it again.")
         conversation = self._scheduler.conversation
         with self._saving:
             # If an interrupt comes before the count goes up, the record is sent again, and the store ignores that.
             while (index := self._saved) < conversation.state.step_count:
+                self.before_save()
                 record, pending = encode(conversation.unsaved[index], index), conversation.state.pause is not None
-                if not self._store.append(self._id, self.holder, self._seconds, index, record, pending):
-                    self._lose()
+                if not self._store.append(self.session_id, self.holder, self.seconds, index, record, pending):
+                    self.on_lost()
                     raise AgentStoppedError(_LOST)
-                self._saved += 1
+                self._saved, self.loader.last_record = index + 1, record
                 del conversation.unsaved[index]
+
+    def recall(self, request_id: str) -> None:
+        if self._scheduler is not None and not self.is_closed:
+            self.loader.recall(self._scheduler.conversation.state, request_id)
 
     def run_begins(self, signal: AbortSignal) -> None:
         self._has_run = True
-        is_asked = self._store.take_abort(self._id, self.holder)  # unless for a stream, it was meant for an earlier run
-        if self._stream is not None and (is_asked or self._stream.signal.aborted):
+        # Unless this lease serves only this run, a request from before now was meant for an earlier one.
+        is_asked = self._store.take_abort(self.session_id, self.holder)
+        if self._one_run is not None and (is_asked or self._one_run.signal.aborted):
+            self.was_aborted = True
             signal.abort(AbortedError(_ABORTED))
 
-    def _keep(self) -> None:
-        renewed, has_complained = time.monotonic(), False
-        while not self._closed.wait(min(_POLL, self._seconds / 4)):
-            self._process.park_if_forked()
-            try:
-                if (now := time.monotonic()) - renewed >= self._seconds / 4:
-                    if not self._store.renew(self._id, self.holder, self._seconds):
-                        return self._lose()
-                    renewed = now
-                if self._store.take_abort(self._id, self.holder):
-                    self._abort()
-                if self._stream_is_over():
-                    return self.close()
-            except Exception as error:  # the store checks the holder of each write, so going on is safe
-                if not has_complained:
-                    log.warning("Could not renew the lease on a conversation: %s", error)
-                has_complained = True
+    # For the keeper
 
-    def _abort(self) -> None:
-        if self._stream is not None:
-            self._stream.signal.abort(AbortedError(_ABORTED))
+    def on_lost(self) -> None:
+        if not self.is_closed:  # a renewal that crossed our own release fails too
+            self.is_closed = True
+            _keeper.drop(self._backend, self)
+            if self._scheduler is not None:
+                self._scheduler.stop(_LOST, drain=False, timeout=0)
+
+    def on_abort_request(self) -> None:
+        self.was_aborted = True
+        if self._one_run is not None:
+            self._one_run.signal.abort(AbortedError(_ABORTED))
         if self._scheduler is not None:
-            self._scheduler.abort(AbortedError(_ABORTED))
+            self._scheduler.abort(AbortedError(_ABORTED), in_background=True)
 
-    def _stream_is_over(self) -> bool:
-        if self._stream is None or self._scheduler is None or self._scheduler.active is not None:
-            return False
-        if not self._has_run and self._stream.expired:
-            self._stream.signal.abort(AgentTimeoutError("The stream timed out before it was read."))
-        return self._has_run or self._stream.signal.aborted
-
-    def _lose(self) -> None:
-        self._closed.set()
-        if self._scheduler is not None:
-            self._scheduler.stop(_LOST, drain=False, timeout=0)
+    def on_poll(self) -> None:
+        if self._one_run is None or self._scheduler is None or self._scheduler.active is not None:
+            return
+        if self.was_closed_by_keeper:
+            return
+        if not self._has_run and self._one_run.expired:
+            self._one_run.signal.abort(AgentTimeoutError("The stream timed out before it was read."))
+        # A stream may never be read, while a stored run is sure to begin, and then to record its abort.
+        if self._has_run or (self._one_run.signal.aborted and not self.is_for_stored_run):
+            self.was_closed_by_keeper = True
+            start_thread("lease", self.close)
 
     def close(self) -> None:
         """Stop the agent, save what is left, and let go. It raises nothing of the store's: the lease lapses anyway."""
@@ -164,17 +194,32 @@ class Lease:
         with self._closing:
             if not self._may_hold:
                 return
+            saved = None
             try:
                 if self._scheduler is not None:
                     self._scheduler.stop(STOPPED, drain=False, timeout=5)
                     with suppress(StoreError, AgentStoppedError):
                         self.save()
+                        saved = self._scheduler.conversation.state
             finally:
-                self._closed.set()
-                try:
-                    self._store.release(self._id, self.holder)
-                except StoreError as error:
-                    log.warning("Could not release a conversation, so its lease will lapse: %s", error)
+                self.is_closed = True
+                _keeper.drop(self._backend, self)
+                self.has_left_work = self._release(saved)
             self._may_hold = False
-        if self._keeper is not None and self._keeper is not threading.current_thread():
-            self._keeper.join(1)
+        # A message that was stored while we held the conversation found it busy, so nobody else will take it up.
+        # A worker that is still there goes on by itself.
+        if self.has_left_work and (self.was_closed_by_keeper or not self.is_for_stored_run):
+            self._on_work_left(self.session_id)
+
+    def _release(self, state: ConversationState | None) -> bool:
+        try:
+            if (store := self._backend.for_leases()) is None:
+                self._store.release(self.session_id, self.holder)
+                store = self._backend.extended()
+            if store is None:
+                return False
+            derived = self.loader.derive(state) if state is not None and state.step_count == self._saved else None
+            return store.save_and_release(self.session_id, self.holder, derived)
+        except StoreError as error:
+            log.warning("Could not release a conversation, so its lease will lapse: %s", error)
+            return False

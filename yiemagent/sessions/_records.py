@@ -11,7 +11,7 @@ first "version" key, which holds a list of each such field's path and value:
 Of two equal keys, a JSON reader keeps the last. So 0.9 sees an ordinary record, and we read the list first.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -75,35 +75,54 @@ def record_data(record: str) -> dict[str, Any]:
     return data
 
 
+class UnreadableError(StoreError):
+    """The store answered, but with a record that this release cannot read. Trying again will not help."""
+
+
 @contextmanager
-def reading(session_id: str | None, index: int) -> Iterator[None]:
-    """Whatever goes wrong in this block is the fault of that record."""
+def reading(session_id: str | None, index: Callable[[], int]) -> Iterator[None]:
+    """Whatever goes wrong in this block is the fault of the record whose number `index` then gives."""
     try:
         yield
+    except UnreadableError:
+        raise
     except Exception as error:
-        where = f"Record {index} of conversation {session_id!r}"
-        if isinstance(error, StoreError):
-            raise StoreError(f"{where} {error}") from None
         advice = "Nothing was changed. Restore it from a backup, or delete the conversation."
-        raise StoreError(f"{where} is damaged ({describe(error):.200}). {advice}") from error
+        damage = f"Record {index()} of conversation {session_id!r} is damaged ({describe(error):.200})"
+        raise UnreadableError(f"{damage}. {advice}") from error
 
 
-def decode(record: str, index: int) -> Step:
+def _decode(session_id: str | None, record: str, index: int) -> Step:
     data = record_data(record)
     if (version := data.pop("version")) > RECORD_VERSION:
-        raise StoreError(
-            f"has format version {version}, and this release reads up to {RECORD_VERSION}: a newer yiemagent wrote it, "
-            "so upgrade. Nothing was changed."
+        raise UnreadableError(
+            f"Record {index} of conversation {session_id!r} has format version {version}, and this release reads up to "
+            f"{RECORD_VERSION}: a newer yiemagent wrote it, so upgrade. Nothing was changed."
         )
     if data.pop("index") != index:
         raise LookupError("a record is missing")
     return converter.structure(data, Step)
 
 
+def decode_all(session_id: str | None, records: Iterable[str], first: int, *, whole: bool = False) -> Iterator[Step]:
+    """The steps of records that are numbered from `first`. With `whole`, none of them drops messages from memory."""
+    index = first
+    with reading(session_id, lambda: index):
+        for record in records:
+            step = _decode(session_id, record, index)
+            yield evolve(step, forget_to=None) if whole and step.forget_to else step
+            index += 1
+
+
 def replay(state: ConversationState, records: Iterable[str], *, whole: bool = False) -> ConversationState:
-    """Apply the records that follow `state`. With `whole`, messages that the agent dropped from its memory stay."""
-    for record in records:
-        with reading(state.session_id, state.step_count):
-            step = decode(record, state.step_count)
-            state.apply(evolve(step, forget_to=None) if whole and step.forget_to else step)
-    return state
+    """The state after the records that follow `state`."""
+    index = state.step_count
+
+    def steps() -> Iterator[Step]:
+        nonlocal index
+        for step in decode_all(state.session_id, records, index, whole=whole):
+            yield step
+            index += 1
+
+    with reading(state.session_id, lambda: index):  # a record that reads well may still not fit those before it
+        return state.after(steps())

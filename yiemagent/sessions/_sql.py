@@ -1,89 +1,65 @@
-"""The store in SQL, as far as SQLite and PostgreSQL agree."""
+"""The `Store` protocol in SQL, and what a database must supply to run it.
 
-import threading
+Each method is one round trip, and uses the database's clock: so no frozen worker holds a lock on a server, and no skew
+between machines matters. A method of several statements begins by writing its conversation's row, whose lock then keeps
+other writers out until it ends.
+"""
+
+import re
+import time
 from abc import ABC, abstractmethod
-from typing import Any, ClassVar, Self
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Self
 
 from .._base.cancel import check_timeout
-from .._base.fork import PerProcess
-from .._base.threads import LockBusyError, holding
-from .store import StoreError
+from .._base.logs import log
 
-LAYOUT_VERSION = 1
-TABLES = (
-    """CREATE TABLE IF NOT EXISTS yiemagent_sessions (
-        id TEXT PRIMARY KEY,
-        holder TEXT,
-        held_until DOUBLE PRECISION NOT NULL,
-        abort_requested INTEGER NOT NULL DEFAULT 0,
-        pending INTEGER NOT NULL DEFAULT 0,
-        updated DOUBLE PRECISION NOT NULL
-    )""",
-    """CREATE TABLE IF NOT EXISTS yiemagent_records (
-        session_id TEXT NOT NULL REFERENCES yiemagent_sessions (id) ON DELETE CASCADE,
-        position INTEGER NOT NULL,
-        record TEXT NOT NULL,
-        PRIMARY KEY (session_id, position)
-    )""",
-    "CREATE INDEX IF NOT EXISTS yiemagent_sessions_pending ON yiemagent_sessions (pending) WHERE pending = 1",
-    "CREATE TABLE IF NOT EXISTS yiemagent_format (version INTEGER PRIMARY KEY)",
-    f"INSERT INTO yiemagent_format VALUES ({LAYOUT_VERSION}) ON CONFLICT DO NOTHING",
-)
-READ_VERSION = "SELECT max(version) FROM yiemagent_format"
+_EXPIRE_BATCH = 200
 
-_MINE = "id = :id AND holder = :holder"
-TOUCH = f"UPDATE yiemagent_sessions SET held_until = $now + :lease, updated = $now, pending = :pending WHERE {_MINE}"
-
-Rows = list[tuple[Any, ...]]
+MINE = "id = :id AND holder = :holder"
+IS_MINE = f"EXISTS (SELECT 1 FROM yiemagent_sessions WHERE {MINE})"
+ACQUIRE = """
+    INSERT INTO yiemagent_sessions AS s (id, holder, held_until, updated) VALUES (:id, :holder, $now + :lease, $now)
+    ON CONFLICT (id) DO UPDATE SET holder = :holder, held_until = $now + :lease, abort_requested = 0
+    WHERE s.held_until <= $now OR s.holder = :holder"""
+REQUEST_ABORT = "UPDATE yiemagent_sessions SET abort_requested = 1 WHERE id = :id AND held_until > $now"
+# Of a row `j` of yiemagent_jobs. While calls wait for approval, messages wait behind them.
+CAN_RUN = """j.state <> 'done' AND (j.state = 'running' OR j.lane = 'decision'
+    OR NOT EXISTS (SELECT 1 FROM yiemagent_sessions AS p WHERE p.id = j.session_id AND p.pending = 1))"""
 
 
-def check_version(version: object, where: str) -> None:
-    if version != LAYOUT_VERSION:
-        newer = isinstance(version, int) and version > LAYOUT_VERSION
-        advice = "a newer yiemagent wrote it, so upgrade" if newer else "it is damaged, so restore it from a backup"
-        raise StoreError(f"{where} has format version {version!r}, and this release reads {LAYOUT_VERSION}: {advice}.")
+def has_work(session_id: str) -> str:
+    return f"EXISTS (SELECT 1 FROM yiemagent_jobs AS j WHERE j.session_id = {session_id} AND {CAN_RUN})"
 
 
-class Connection:
-    """One process's connection to a database, which is opened on first use, and the lock that its threads share."""
+class Result(NamedTuple):
+    changed: int  # how many rows the statement wrote
+    rows: list[tuple[Any, ...]]
 
-    def __init__(self) -> None:
-        self.lock = threading.RLock()
-        self.opened: Any = None
 
-    def close(self) -> None:
-        with self.lock:
-            if self.opened is not None:
-                self.opened.close()
-                self.opened = None
+def fill_in(statement: str, dialect: Mapping[str, str]) -> str:
+    return re.sub(r"\$(\w+)", lambda word: dialect[word[1]], statement)
 
 
 class SQLStore(ABC):
-    """Each method is one statement on the database's clock: no frozen worker holds a lock, and no skew matters."""
-
-    _APPEND: ClassVar[tuple[str, ...]]
-
     def __init__(self, timeout: float) -> None:
         if not check_timeout(timeout) or timeout > 86_400:
             raise ValueError(f"a store's timeout is more than 0 seconds and at most a day, not {timeout!r}")
         self._timeout = timeout
-        self._connections = PerProcess(Connection)
+        self._why_not_extended: str | None = None
+        self._is_set_up = False
 
     @abstractmethod
-    def _execute_on(self, connection: Connection, statements: tuple[str, ...], values: Any) -> tuple[int, Rows]:
-        """As `_execute`, with the connection's lock held. It opens the connection if need be."""
+    def _execute(self, *statements: str, durable: bool = True, **values: Any) -> list[Result]:
+        """Run the statements as one transaction, which ends early at a "COMMIT" among them.
 
-    def _execute(self, *statements: str, **values: Any) -> tuple[int, Rows]:
-        """Run them as one transaction. Returns the first one's count of changed rows, and its rows."""
-        connection = self._connections.get()
-        try:
-            return holding(connection.lock, self._timeout, lambda: self._execute_on(connection, statements, values))
-        except LockBusyError:
-            raise StoreError(f"{self!r} stayed busy for {self._timeout} s. Give it a longer timeout.") from None
+        Unless `durable`, a power cut may undo it, but only together with all that was written after it. On connecting,
+        this makes any tables that are missing, and calls `_tables_are_set_up`.
+        """
 
+    @abstractmethod
     def close(self) -> None:
-        """Close this process's connection. The next use opens another."""
-        self._connections.get().close()
+        """Close this process's connections. The next use opens others."""
 
     def __enter__(self) -> Self:
         return self
@@ -91,59 +67,98 @@ class SQLStore(ABC):
     def __exit__(self, *exc_info: object) -> None:
         self.close()
 
+    def _tables_are_set_up(self, problem: object = None) -> None:
+        why = None
+        if problem is not None:
+            why = (
+                f"{self!r} cannot use the tables that 0.10 adds: {str(problem).strip()}. Have the database's owner run "
+                'the SQL under "Upgrading a database" in the manual, and then restart.'
+            )
+            log.warning("%s Until then, only the features of 0.9 work.", why)
+        self._why_not_extended, self._is_set_up = why, True
+
+    def why_not_extended(self) -> str | None:
+        if not self._is_set_up:
+            self._execute("SELECT 1")
+        return self._why_not_extended
+
     def _changes(self, *statements: str, **values: Any) -> bool:
-        return self._execute(*statements, **values)[0] > 0
+        return self._execute(*statements, **values)[0].changed > 0
+
+    def _rows(self, statement: str, **values: Any) -> list[tuple[Any, ...]]:
+        return self._execute(statement, **values)[0].rows
 
     def acquire(self, session_id: str, holder: str, lease: float) -> bool:
-        statement = """
-            INSERT INTO yiemagent_sessions AS s (id, holder, held_until, updated)
-            VALUES (:id, :holder, $now + :lease, $now)
-            ON CONFLICT (id) DO UPDATE SET holder = :holder, held_until = $now + :lease, abort_requested = 0
-            WHERE s.held_until <= $now OR s.holder = :holder"""
-        return self._changes(statement, id=session_id, holder=holder, lease=lease)
+        return self._changes(ACQUIRE, id=session_id, holder=holder, lease=lease)
 
     def renew(self, session_id: str, holder: str, lease: float) -> bool:
-        statement = f"UPDATE yiemagent_sessions SET held_until = $now + :lease WHERE {_MINE}"
-        return self._changes(statement, id=session_id, holder=holder, lease=lease)
+        statement = f"UPDATE yiemagent_sessions SET held_until = $now + :lease WHERE {MINE}"
+        return self._changes(statement, durable=False, id=session_id, holder=holder, lease=lease)
 
     def release(self, session_id: str, holder: str) -> None:
-        empty = "NOT EXISTS (SELECT 1 FROM yiemagent_records WHERE session_id = :id)"
-        free = f"UPDATE yiemagent_sessions SET holder = NULL, held_until = 0 WHERE {_MINE} AND NOT {empty}"
-        if not self._changes(free, id=session_id, holder=holder):
-            self._execute(f"DELETE FROM yiemagent_sessions WHERE {_MINE} AND {empty}", id=session_id, holder=holder)
+        self._execute(*self._release(), durable=False, id=session_id, holder=holder)
+
+    def _release(self) -> tuple[str, str]:
+        """A conversation in which nothing happened leaves no row."""
+        is_empty = "NOT EXISTS (SELECT 1 FROM yiemagent_records WHERE session_id = :id)"
+        if not self.why_not_extended():
+            is_empty += " AND NOT EXISTS (SELECT 1 FROM yiemagent_jobs WHERE session_id = :id)"
+        return (
+            f"UPDATE yiemagent_sessions SET holder = NULL, held_until = 0 WHERE {MINE}",
+            f"DELETE FROM yiemagent_sessions WHERE id = :id AND holder IS NULL AND {is_empty}",
+        )
 
     def append(self, session_id: str, holder: str, lease: float, index: int, record: str, pending: bool) -> bool:
         return self._changes(
-            *self._APPEND,
+            f"UPDATE yiemagent_sessions SET held_until = $now + :lease, updated = $now, pending = :wait WHERE {MINE}",
+            f"INSERT INTO yiemagent_records SELECT :id, :position, :record WHERE {IS_MINE} ON CONFLICT DO NOTHING",
             id=session_id,
             holder=holder,
             lease=lease,
             position=index,
             record=record,
-            pending=int(pending),
+            wait=int(pending),
         )
 
     def read(self, session_id: str) -> list[str]:
         statement = "SELECT record FROM yiemagent_records WHERE session_id = :id ORDER BY position"
-        return [record for (record,) in self._execute(statement, id=session_id)[1]]
+        return [record for (record,) in self._rows(statement, id=session_id)]
 
     def pending_ids(self) -> list[str]:
         statement = "SELECT id FROM yiemagent_sessions WHERE pending = 1 ORDER BY updated, id"
-        return [session_id for (session_id,) in self._execute(statement)[1]]
+        return [session_id for (session_id,) in self._rows(statement)]
 
     def request_abort(self, session_id: str) -> bool:
-        statement = "UPDATE yiemagent_sessions SET abort_requested = 1 WHERE id = :id AND held_until > $now"
-        return self._changes(statement, id=session_id)
+        return self._changes(REQUEST_ABORT, id=session_id)
 
     def take_abort(self, session_id: str, holder: str) -> bool:
-        where = f"WHERE {_MINE} AND abort_requested = 1"
-        if not self._execute(f"SELECT 1 FROM yiemagent_sessions {where}", id=session_id, holder=holder)[1]:
+        where = f"WHERE {MINE} AND abort_requested = 1"
+        if not self._rows(f"SELECT 1 FROM yiemagent_sessions {where}", id=session_id, holder=holder):
             return False  # the usual case takes no write lock
         return self._changes(f"UPDATE yiemagent_sessions SET abort_requested = 0 {where}", id=session_id, holder=holder)
 
     def delete(self, session_id: str, holder: str) -> None:
-        self._execute(f"DELETE FROM yiemagent_sessions WHERE {_MINE}", id=session_id, holder=holder)
+        statements = [f"DELETE FROM yiemagent_sessions WHERE {MINE}"]
+        if not self.why_not_extended():  # jobs with no anchor do not go by themselves
+            jobs = f"DELETE FROM yiemagent_jobs WHERE session_id = :id AND {IS_MINE}"
+            statements = [f"UPDATE yiemagent_sessions SET holder = holder WHERE {MINE}", jobs, *statements]
+        self._execute(*statements, id=session_id, holder=holder)
 
     def expire(self, older_than: float) -> int:
-        statement = "DELETE FROM yiemagent_sessions WHERE updated <= $now - :age AND held_until <= $now"
-        return self._execute(statement, age=older_than)[0]
+        return self.expire_prefix(None, older_than)
+
+    def expire_prefix(self, prefix: str | None, older_than: float) -> int:
+        """In small transactions with pauses between them, so that other conversations go on meanwhile."""
+        ((now,),) = self._rows("SELECT $now")
+        is_old = "updated <= :cutoff AND held_until <= $now" + (" AND $prefix = :prefix" if prefix else "")
+        if not self.why_not_extended():
+            is_old += f" AND NOT {has_work('id')}"
+        batch = f"SELECT id FROM yiemagent_sessions WHERE {is_old} LIMIT {_EXPIRE_BATCH} $skip_locked"
+        statement, removed = f"DELETE FROM yiemagent_sessions WHERE id IN ({batch})", 0
+        while True:
+            began = time.monotonic()
+            count = self._execute(statement, cutoff=max(now - older_than, -1), prefix=prefix)[0].changed
+            removed += count
+            if count < _EXPIRE_BATCH:
+                return removed
+            time.sleep(time.monotonic() - began)

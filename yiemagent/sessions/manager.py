@@ -1,38 +1,45 @@
-"""Conversations that any worker can open."""
+"""Conversations that any worker can open, and runs that any worker can go on with."""
 
+import builtins
 import math
+import secrets
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import AbstractContextManager, closing, contextmanager
+from copy import copy
 from datetime import timedelta
-from typing import Any
+from itertools import islice
+from typing import Any, Self
 
+from attrs import evolve
+
+from .._base.callbacks import refuse_async
 from .._base.cancel import CancelScope, check_timeout
 from .._base.logs import log
+from .._base.threads import Event as Flag
 from .._base.threads import guarded, guarded_generator
-from .._run.conversation import ConversationState
 from .._run.inputs import RunInput
 from ..agent import YiemAgent, scheduler_of
-from ..api import Prompt, stream_run
+from ..api import Prompt, Ticket, source_of, stream_run
+from ..approvals import DecisionLike
 from ..events import Event, RunEndEvent
 from ..history import to_user_message
-from ..messages import Message
+from ..messages import Message, UserMessage
 from ..results import PendingCall
 from ..run import raise_if_aborted
-from ._lease import Lease
-from ._records import replay
-from .store import Store, StoreError
+from ._backend import Backend
+from ._export import export
+from ._ids import Owner, prefix_of, stored_id
+from ._jobs import body_of, in_order
+from ._loading import Loader
+from ._records import UnreadableError
+from ._sending import send, send_decision
+from ._stored_run import Setup
+from ._watching import StoredTicket, Watch
+from ._worker import Worker
+from .listing import SessionInfo, all_rows, describe_row, position_of
+from .store import Store
 
-_LONGEST_ID = 256
-
-
-def _checked(session_id: str) -> str:
-    if not isinstance(session_id, str):
-        raise TypeError(f"a session id is a string, not {type(session_id).__name__}")
-    if not 0 < len(session_id) <= _LONGEST_ID:
-        raise ValueError(f"a session id has 1 to {_LONGEST_ID} characters, and this one has {len(session_id)}")
-    if any(character == "\0" or "\ud800" <= character <= "\udfff" for character in session_id):
-        raise ValueError(f"a session id cannot hold NUL or a lone surrogate, as {session_id!r} does")
-    return session_id
+_LONGEST_PAGE = 1000
 
 
 class EventStream(Iterator[Event], AbstractContextManager["EventStream"]):
@@ -52,26 +59,58 @@ class EventStream(Iterator[Event], AbstractContextManager["EventStream"]):
 
 
 class Sessions:
-    """Stored conversations. `factory(**kw)` builds a new agent for each `open`.
+    """Stored conversations. `factory(**kw)` builds a new agent for each `open`, and for each stored run.
 
     A holder that crashes keeps its conversation for at most `lease` seconds.
+
+    The other two are for stored runs. `load_deps` turns the JSON that was given as `deps` into the run's own object.
+    It is called on the worker, and if it raises, the run fails. `wake(id)` must see to it that some process calls
+    `work(id)` soon; by default a thread of this one does. It is called on any thread, and what it raises is logged.
     """
 
-    def __init__(self, factory: Callable[..., YiemAgent], store: Store, *, lease: float = 30) -> None:
+    def __init__(
+        self,
+        factory: Callable[..., YiemAgent],
+        store: Store,
+        *,
+        lease: float = 30,
+        load_deps: Callable[[Any], Any] | None = None,
+        wake: Callable[[str], object] | None = None,
+    ) -> None:
         if not callable(factory):
             raise TypeError("factory must be a function that builds a YiemAgent, such as lambda: YiemAgent(llm)")
         if not hasattr(store, "acquire"):
             raise TypeError(f"store must be a store such as SQLiteStore(path), not {type(store).__name__}")
         if not check_timeout(lease, "lease"):
             raise ValueError(f"lease must be a number of seconds above zero, not {lease!r}")
+        for name, function in (("load_deps", load_deps), ("wake", wake)):
+            if function is not None and not callable(function):
+                raise TypeError(f"{name} must be a function, not {type(function).__name__}")
+            refuse_async(function, name)
         self._factory = factory
         self._store = store
-        self._lease = lease
+        self._backend = Backend(store)
+        self._worker = Worker(Setup(self._backend, factory, load_deps, lease, Flag()), wake)
+        self._prefix: str | None = None
+
+    def of(self, owner: Owner) -> Self:
+        """The same sessions, narrowed to one owner's conversations. No id then reaches anyone else's."""
+        if self._prefix is not None:
+            raise ValueError("these sessions are already one owner's; call `of` on the whole")
+        narrowed = copy(self)
+        narrowed._prefix = prefix_of(owner)
+        return narrowed
+
+    def _ids(self, id: str) -> tuple[str, str]:
+        """The id as the store has it, and as the caller knows it."""
+        return stored_id(id, self._prefix), id
+
+    # Running on the caller's thread
 
     @contextmanager
     def open(self, id: str, *, timeout: float | None = 30, **kw: Any) -> Iterator[YiemAgent]:
         """The conversation's agent, for a `with` block. Raises `AgentBusyError` if another holds it past `timeout`."""
-        lease = Lease(self._store, _checked(id), self._lease)
+        lease = self._worker.new_lease(self._ids(id))
 
         def hold() -> Generator[YiemAgent, None, None]:
             lease.acquire(check_timeout(timeout))
@@ -99,11 +138,13 @@ class Sessions:
         """
         given = RunInput(to_user_message(message), deps, output_type, request_id, options)
         scope = CancelScope(check_timeout(timeout))
-        lease = Lease(self._store, _checked(id), self._lease, stream=scope)
+        lease = self._worker.new_lease(self._ids(id), scope)
 
         def run() -> Generator[Event | None, None, None]:
             lease.acquire(scope.within(check_timeout(wait, "wait")).timeout)
             agent = lease.attach(self._factory(**kw))
+            if request_id is not None:
+                lease.recall(request_id)
             given.check_message(scheduler_of(agent).conversation.state)
             yield None
             raise_if_aborted(scope.signal)
@@ -111,50 +152,180 @@ class Sessions:
                 for event in events:
                     if isinstance(event, RunEndEvent):  # a client that sees it may send its next message at once
                         lease.close()
-                    yield event
+                    yield evolve(event, session_id=id) if self._prefix else event
 
         events = guarded_generator(run(), lease.close)
         next(events)  # up to the `yield None`: the lease is taken, and the generator now answers for it
         return EventStream(events)
 
-    def _read(self, session_id: str) -> ConversationState:
-        return replay(ConversationState(session_id), self._store.read(_checked(session_id)), whole=True)
+    # Stored runs
 
-    def history(self, id: str) -> tuple[Message, ...]:
-        """All the messages saved so far. It takes no lease."""
-        return self._read(id).messages
+    def prompt(
+        self,
+        id: str,
+        message: Prompt,
+        *,
+        request_id: str | None = None,
+        deps: Any = None,
+        options: Mapping[str, Any] | None = None,
+        timeout: float | None = None,
+        **kw: Any,
+    ) -> Ticket:
+        """Store a message for any worker to answer. It may join the run under way. `timeout` bounds its run.
 
-    def pending(self, id: str | None = None) -> list[PendingCall]:
+        `deps`, `options` and `kw` (for the factory) must be JSON values. A repeat gets the same ticket.
+        """
+        given = RunInput(to_user_message(message), deps, None, _or_new(request_id), options)
+        return Ticket(send(self._worker, self._ids(id), given, "input", check_timeout(timeout), kw))
+
+    def follow_up(
+        self,
+        id: str,
+        message: Prompt,
+        *,
+        request_id: str | None = None,
+        deps: Any = None,
+        options: Mapping[str, Any] | None = None,
+        timeout: float | None = None,
+        **kw: Any,
+    ) -> Ticket:
+        """As `prompt`, but for a run of its own, after all prompts."""
+        given = RunInput(to_user_message(message), deps, None, _or_new(request_id), options)
+        return Ticket(send(self._worker, self._ids(id), given, "follow-up", check_timeout(timeout), kw))
+
+    def decide(
+        self,
+        id: str,
+        decisions: Mapping[str, DecisionLike],
+        *,
+        deps: Any = None,
+        request_id: str | None = None,
+        **kw: Any,
+    ) -> Ticket:
+        """Store a decision on each pending call, for any worker to go on. Raises `ConflictError` if they are stale."""
+        given = RunInput(None, deps, None, _or_new(request_id), None, decisions)
+        return Ticket(send_decision(self._worker, self._ids(id), given, kw))
+
+    def ticket(self, id: str, request_id: str) -> Ticket:
+        """That ticket again, in any process. Raises `ConflictError` if there is none."""
+        if not isinstance(request_id, str):
+            raise TypeError(f"request_id is a string, such as ticket.request_id, not {type(request_id).__name__}")
+        source = StoredTicket(self._worker, self._ids(id), request_id)
+        source.job()
+        return Ticket(source)
+
+    def watch(self, id: str, *, after: str | Ticket | None = None, timeout: float | None = None) -> Watch:
+        """The events of stored runs, until nothing runs or can run, or until `timeout`. Closing it changes nothing.
+
+        They begin after the event whose `cursor` is `after`, or else at the start of the run under way. With a ticket
+        as `after`, they begin at the start of the run that was under way or next when its message was sent.
+        """
+        place = source_of(after) if isinstance(after, Ticket) else after
+        return Watch(self._worker, self._ids(id), place, check_timeout(timeout))
+
+    def waiting(self, id: str) -> builtins.list[UserMessage]:
+        """The messages whose run has not begun, in the order in which they will be answered."""
+        jobs = in_order(self._backend.require("waiting").read_jobs(self._ids(id)[0]))
+        return [message for job in jobs if job.state == "waiting" and (message := body_of(job).message)]
+
+    def abort(self, id: str) -> bool:
+        """Abort the conversation's active run, in whichever process, or with no live worker. False if there is none."""
+        extended = self._backend.extended()
+        if extended is None or not extended.poll([stored := self._ids(id)[0]])[stored].has_work:
+            return self._store.request_abort(self._ids(id)[0])
+        found = extended.abort_job(stored)
+        self._worker.wake(stored)  # if its worker is dead, another has to record the end
+        return found
+
+    def work(self, id: str) -> bool:
+        """Run what waits in this conversation, on this thread. False if another has it. Safe to call at any time."""
+        return self._worker.work(self._ids(id)[0])
+
+    def recover(self) -> int:
+        """Wake each conversation that has work and no live holder. Returns how many."""
+        due = [each for each in self._backend.require("recover").ids_with_work() if each.startswith(self._prefix or "")]
+        for each in due:
+            self._worker.wake(each)
+        return len(due)
+
+    def close(self, timeout: float | None = 30) -> None:
+        """Let each stored run in this process finish its step, and leave the rest to other workers, from now on."""
+        self._worker.close(check_timeout(timeout))
+
+    # Reading. None of these takes the lease.
+
+    def history(self, id: str, last: int | None = None) -> tuple[Message, ...]:
+        """All the messages saved so far, or only the `last` so many."""
+        loader = Loader(self._backend, *self._ids(id))
+        if last is None:
+            return loader.whole().messages
+        if type(last) is not int or last < 0:
+            raise ValueError(f"last must be a whole number of messages, 0 or more, not {last!r}")
+        if extended := self._backend.extended():
+            return loader.last_messages(extended, last)
+        return loader.whole().messages[-last:] if last else ()
+
+    def pending(self, id: str | None = None) -> builtins.list[PendingCall]:
         """The calls that wait for a decision, in one conversation or in all."""
         if id is not None:
-            return list(self._read(id).pending)
-        found: list[PendingCall] = []
-        for session_id in self._store.pending_ids():
-            records = self._store.read(session_id)
+            return list(Loader(self._backend, *self._ids(id)).load().pending)
+        found, prefix = list[PendingCall](), self._prefix or ""
+        for each in self._store.pending_ids():
             try:
-                found += replay(ConversationState(session_id), records).pending
-            except StoreError as error:  # one unreadable conversation must not hide all the others
+                if each.startswith(prefix):
+                    found += Loader(self._backend, each, each.removeprefix(prefix)).load().pending
+            except UnreadableError as error:  # one unreadable conversation must not hide all the others
                 log.error("Left out of the pending calls: %s", error)
         return found
 
-    def abort(self, id: str) -> bool:
-        """Abort the conversation's active run, in whichever process. False if nobody holds it."""
-        return self._store.request_abort(_checked(id))
+    def list(self, limit: int = 50, before: SessionInfo | None = None) -> builtins.list[SessionInfo]:
+        """A page of conversations, the last changed first. `before` is the last one of the page before."""
+        if type(limit) is not int or not 1 <= limit <= _LONGEST_PAGE:
+            raise ValueError(f"limit must be a whole number from 1 to {_LONGEST_PAGE}, not {limit!r}")
+        position = None if before is None else position_of(before, self._prefix)
+        rows = all_rows(self._backend.require("list"), self._prefix, limit, position)
+        used = (row for row in rows if row.record_count or row.has_jobs)  # the others are only open, and still empty
+        return [describe_row(self._backend, row, self._prefix) for row in islice(used, limit)]
+
+    def export(self, id: str) -> dict[str, Any]:
+        """All that is stored of a conversation, rewound and queued messages too, ready for `json.dumps`."""
+        return export(self._backend, self._ids(id))
+
+    # Erasing
 
     def delete(self, id: str, *, timeout: float | None = 30) -> None:
         """Remove a conversation for good. It waits for the lease, as `open` does."""
-        lease = Lease(self._store, _checked(id), self._lease)
+        lease = self._worker.new_lease(self._ids(id))
 
         def delete() -> None:
-            lease.acquire(check_timeout(timeout))
-            self._store.delete(id, lease.holder)
+            lease.acquire(check_timeout(timeout), load=False)
+            self._store.delete(lease.session_id, lease.holder)
 
         guarded(delete, lease.close)
 
+    def delete_all(self, *, timeout: float | None = 30) -> int:
+        """Remove all of one owner's conversations, aborting those that are in a run. Returns how many."""
+        if self._prefix is None:
+            raise ValueError("delete_all erases one owner's conversations: call sessions.of(owner).delete_all()")
+        store = self._backend.require("delete_all")
+        removed = store.expire_prefix(self._prefix, 0)
+        while rows := store.list_page(self._prefix, _LONGEST_PAGE, None):  # those that are held, or have work
+            for row in rows:
+                store.abort_job(row.session_id)
+                self.delete(row.session_id.removeprefix(self._prefix), timeout=timeout)
+            removed += len(rows)
+        return removed
+
     def expire(self, older_than: float | timedelta) -> int:
-        """Remove conversations unchanged for that long (in seconds), but for held ones. Returns how many."""
+        """Remove conversations unchanged for that long (in seconds), but for busy ones. Returns how many."""
         seconds = older_than.total_seconds() if isinstance(older_than, timedelta) else older_than
         if seconds is None:
             raise TypeError("older_than must be a number of seconds or a timedelta")
-        age = check_timeout(seconds, "older_than")
-        return self._store.expire(math.inf if age is None else age)
+        age = math.inf if check_timeout(seconds, "older_than") is None else seconds
+        if self._prefix is None:
+            return self._store.expire(age)
+        return self._backend.require("An owner's expire").expire_prefix(self._prefix, age)
+
+
+def _or_new(request_id: str | None) -> str:
+    return secrets.token_hex(16) if request_id is None else request_id

@@ -3,20 +3,47 @@
 import os
 import sqlite3
 import threading
-from contextlib import suppress
+from collections.abc import Iterable
+from functools import cache
 from typing import Any
 from weakref import WeakSet
 
 from .._base.cancel import CancelScope
-from ._sql import READ_VERSION, TABLES, TOUCH, Connection, Rows, SQLStore, check_version
+from .._base.fork import PerProcess
+from .._base.threads import LockBusyError, holding
+from ._sql import Result, fill_in
+from ._sql_extended import ExtendedSQLStore
+from ._tables import ADDED_TABLE_NAMES, ADDED_TABLES, FIRST_TABLES, READ_VERSION, check_version
 from .store import StoreError
 
-_NOW = "((julianday('now') - 2440587.5) * 86400.0)"
+_DIALECT = {
+    "now": "((julianday('now') - 2440587.5) * 86400.0)",
+    "prefix": "substr(id, 1, instr(id, '/'))",
+    "names": "SELECT value FROM json_each(:names)",
+    "pairs": "json_each(:pairs)",
+    "skip_locked": "",
+}
+
+
+class _Connection:
+    """One process's connection, opened on first use. SQLite has one writer at a time, so more would only wait."""
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self.opened: sqlite3.Connection | None = None
+
+    def close(self) -> None:
+        with self.lock:
+            if self.opened is not None:
+                self.opened.close()
+                self.opened = None
+
+    __del__ = close
 
 
 # SQLite tracks its file locks in memory that a child would inherit without the locks, and that can corrupt the file.
 # So no connection to a file is open across a fork.
-_file_connections: WeakSet[Connection] = WeakSet()
+_file_connections: WeakSet[_Connection] = WeakSet()
 _forking = threading.local()
 
 
@@ -38,52 +65,53 @@ if hasattr(os, "register_at_fork"):
     )
 
 
-class _SelfClosing(sqlite3.Connection):
-    """A store need not be closed, and Python 3.13 would warn of a connection that is dropped open."""
-
-    def __del__(self) -> None:
-        with suppress(sqlite3.ProgrammingError):  # it could not be opened
-            self.close()
-
-
-class SQLiteStore(SQLStore):
+class SQLiteStore(ExtendedSQLStore):
     """Conversations in one file, which it makes on first use. `timeout` bounds each wait for another writer."""
 
-    _APPEND = (
-        TOUCH,
-        "INSERT OR IGNORE INTO yiemagent_records SELECT id, :position, :record FROM yiemagent_sessions"
-        " WHERE id = :id AND holder = :holder",
-    )
-
     def __init__(self, path: str | os.PathLike[str], *, timeout: float = 10) -> None:
+        super().__init__(timeout)
         path = os.fspath(path)
         self._path = path if path == ":memory:" else os.path.abspath(path)  # a later chdir must not move it
-        super().__init__(timeout)
+        self._connections = PerProcess(_Connection)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self._path!r})"
 
-    def _execute_on(self, connection: Connection, statements: tuple[str, ...], values: Any) -> tuple[int, Rows]:
-        try:
+    def close(self) -> None:
+        self._connections.get().close()
+
+    def _execute(self, *statements: str, durable: bool = True, **values: Any) -> list[Result]:
+        connection = self._connections.get()
+
+        def execute() -> list[Result]:
             if connection.opened is None:
                 if self._path != ":memory:":
                     _file_connections.add(connection)
                 connection.opened = self._connect()
-            return _transaction(connection.opened, statements, values)
+            return _transaction(connection.opened, statements, values, durable)
+
+        try:
+            return holding(connection.lock, self._timeout, execute)
+        except LockBusyError:
+            raise StoreError(f"{self!r} stayed busy for {self._timeout} s. Give it a longer timeout.") from None
         except sqlite3.Error as error:
-            raise StoreError(f"{self!r} failed: {error}. Check the file, its folder and their permissions.") from error
+            advice = "Check the file, its folder and their permissions."
+            if _is_busy(error):
+                advice = "Another process kept the write lock: look for a frozen worker, or a long transaction."
+            raise StoreError(f"{self!r} failed: {error}. {advice}") from error
 
     def _connect(self) -> sqlite3.Connection:
-        connection = _SelfClosing(self._path, timeout=self._timeout, isolation_level=None, check_same_thread=False)
+        connection = sqlite3.connect(self._path, timeout=self._timeout, isolation_level=None, check_same_thread=False)
         try:
-            made = connection.execute("SELECT 1 FROM sqlite_master WHERE name = 'yiemagent_format'").fetchall()
-            if made:
+            tables = {name for (name,) in connection.execute("SELECT name FROM sqlite_master").fetchall()}
+            if "yiemagent_format" in tables:
                 check_version(connection.execute(READ_VERSION).fetchall()[0][0], self._path)
             self._use_write_ahead_log(connection)
-            connection.execute("PRAGMA synchronous = FULL")  # the record of a call must outlast a power cut
             connection.execute("PRAGMA foreign_keys = ON")
-            if not made:
-                _transaction(connection, TABLES, {})
+            connection.execute("PRAGMA secure_delete = ON").fetchall()  # what is erased must not linger in the file
+            if "yiemagent_format" not in tables:
+                _transaction(connection, FIRST_TABLES, {}, durable=True)
+            self._tables_are_set_up(None if tables.issuperset(ADDED_TABLE_NAMES) else _add_tables(connection))
         except BaseException:
             connection.close()
             raise
@@ -96,17 +124,42 @@ class SQLiteStore(SQLStore):
                 connection.execute("PRAGMA journal_mode = WAL").fetchall()
                 return
             except sqlite3.OperationalError as error:  # this one statement ignores the busy timeout
-                if error.sqlite_errorcode & 0xFF != sqlite3.SQLITE_BUSY or scope.expired:
+                if not _is_busy(error) or scope.expired:
                     raise
                 scope.sleep(0.01)
 
 
-def _transaction(connection: sqlite3.Connection, statements: tuple[str, ...], values: Any) -> tuple[int, Rows]:
+def _is_busy(error: sqlite3.Error) -> bool:
+    return bool(getattr(error, "sqlite_errorcode", 0) & 0xFF == sqlite3.SQLITE_BUSY)
+
+
+def _add_tables(connection: sqlite3.Connection) -> Exception | None:
+    """Returns the reason, if the file is read-only."""
+    try:
+        _transaction(connection, ADDED_TABLES, {}, durable=True)
+    except sqlite3.OperationalError as error:
+        if error.sqlite_errorcode & 0xFF != sqlite3.SQLITE_READONLY:
+            raise
+        return error
+    return None
+
+
+@cache
+def _in_dialect(statement: str) -> str:
+    return fill_in(statement, _DIALECT)
+
+
+def _transaction(connection: sqlite3.Connection, statements: Iterable[str], values: Any, durable: bool) -> list[Result]:
+    statements, results = [_in_dialect(each) for each in statements], []
+    if not statements[0].lstrip().startswith("SELECT"):
+        connection.execute("PRAGMA synchronous = FULL" if durable else "PRAGMA synchronous = NORMAL")
     with connection:
         if len(statements) > 1:
             connection.execute("BEGIN IMMEDIATE")
-        first, *_ = [connection.execute(statement.replace("$now", _NOW), values) for statement in statements]
-        return first.rowcount, first.fetchall()
+        for statement in statements:
+            cursor = connection.execute(statement, values)
+            results.append(Result(cursor.rowcount, cursor.fetchall()))
+    return results
 
 
 class MemoryStore(SQLiteStore):

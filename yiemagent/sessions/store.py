@@ -14,6 +14,8 @@ class Store(Protocol):
 
     `holder` is a token that stands for one `open`. It holds a conversation until it releases it or another holder
     acquires it. Records are ASCII text. A method that cannot reach the database raises `StoreError`.
+
+    This is all that `open` and `stream` need. `ExtendedStore` has the rest.
     """
 
     def acquire(self, session_id: str, holder: str, lease: float) -> bool:

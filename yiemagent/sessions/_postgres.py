@@ -1,0 +1,212 @@
+"""Running the store's SQL on PostgreSQL, through psycopg's pool.
+
+Theory of operation
+
+Each process has at most one pool, made on first use. A call borrows a connection, and sends its whole transaction as
+one message, with the values quoted into it by psycopg. So it costs one round trip, the server never waits for a worker
+while it holds a lock, and nothing is prepared or set for the session, which a pooler such as PgBouncer would pass on.
+
+When anything goes wrong with a connection (a lost or frozen server, one that has become read-only, an interrupt that
+left a reply unread), the whole pool is retired, as its other connections are then suspect too. Calls that are using it
+finish, and the next call makes a new one. That begins with a connection of our own, which sets up the tables, and
+which fails at once with the real cause, where the pool would only try again in the background.
+"""
+
+import math
+import re
+import threading
+import weakref
+from collections.abc import Callable, Generator, Mapping, Sequence
+from contextlib import closing, suppress
+from functools import cache
+from typing import Any
+
+import psycopg
+from psycopg_pool import ConnectionPool, PoolClosed, PoolTimeout
+
+from .._base.cancel import CancelScope
+from .._base.fork import PerProcess, this_process
+from .._base.jsonable import to_compact_json
+from .._base.threads import LockBusyError, holding
+from ._sql import Result, fill_in
+from ._tables import ADDED_TABLE_NAMES, ADDED_TABLES, FIRST_TABLES, READ_VERSION, check_version
+from .store import StoreError
+
+DIALECT = {
+    # Unlike `clock_timestamp`, the planner knows that this does not change, and so can use it with an index.
+    "now": "date_part('epoch', statement_timestamp())",
+    "prefix": "substr(id, 1, strpos(id, '/'))",
+    "names": "SELECT value FROM json_array_elements_text(CAST(:names AS json))",
+    "pairs": "json_each_text(CAST(:pairs AS json))",
+    "skip_locked": "FOR UPDATE SKIP LOCKED",
+}
+_ONE_MAKER_AT_A_TIME = "SELECT pg_advisory_xact_lock(hashtext('yiemagent_format'))"
+_USABLE_TABLES = """SELECT count(*)
+    FROM ($names) AS tables, unnest(ARRAY['SELECT', 'INSERT', 'UPDATE', 'DELETE']) AS use
+    WHERE has_table_privilege(to_regclass(value), use)"""
+_IDLE_SECONDS = 60
+
+SetUp = Callable[[object], None]
+
+
+@cache
+def _in_dialect(statement: str) -> str:
+    return re.sub(r":(\w+)", r"%(\1)s", fill_in(statement, DIALECT))
+
+
+class _Connection(psycopg.Connection[Any]):
+    """A connection that waits for the server only until `scope`'s deadline."""
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options)
+        self.scope = CancelScope()
+        self._process = this_process()
+
+    def wait(self, gen: Any, *args: Any, **options: Any) -> Any:
+        return super().wait(self._until_deadline(gen), *args, **options)
+
+    def _until_deadline(self, exchange: Generator[Any, Any, Any]) -> Generator[Any, Any, Any]:
+        """psycopg resumes an exchange whenever the socket is ready, and also ten times a second when it is not."""
+        ready = None
+        while True:
+            try:
+                wanted = exchange.send(ready)
+            except StopIteration as end:
+                return end.value
+            ready = yield wanted
+            self._process.park_if_forked()
+            if not ready and self.scope.expired:
+                raise TimeoutError
+
+    def close(self) -> None:
+        # Under gevent the pool's workers live on in a forked child, where they would hang up for the parent.
+        if self._process.is_current:
+            super().close()
+
+
+class _Pools:
+    """One process's pool, if it has one."""
+
+    def __init__(self) -> None:
+        self.making = threading.RLock()
+        self.current: ConnectionPool[_Connection] | None = None
+
+    def retire(self, pool: ConnectionPool[_Connection] | None, patience: float = 0) -> None:
+        if pool is not None:
+            if self.current is pool:
+                self.current = None
+            pool.close(patience)
+
+
+class Database:
+    def __init__(self, dsn: str, timeout: float, max_connections: int) -> None:
+        try:
+            given: dict[str, Any] = psycopg.conninfo.conninfo_to_dict(dsn)
+        except psycopg.Error:  # its message quotes the string, password and all
+            raise ValueError("dsn is not a connection string such as postgresql://user:password@host/name") from None
+        self.name = ", ".join(f"{key}={given[key]!r}" for key in ("host", "port", "dbname") if key in given)
+        self._timeout, self._max_connections = timeout, max_connections
+        seconds = math.ceil(timeout)
+        self._dsn = psycopg.conninfo.make_conninfo(
+            "", **{"connect_timeout": seconds, "keepalives_idle": seconds} | given
+        )
+        self._options = {"autocommit": True, "prepare_threshold": None, "cursor_factory": psycopg.ClientCursor}
+        self._pools = PerProcess(_Pools)
+        weakref.finalize(self, _close, self._pools)
+
+    def close(self) -> None:
+        _close(self._pools)
+
+    def execute(
+        self, statements: Sequence[str], values: Mapping[str, Any], durable: bool, set_up: SetUp
+    ) -> list[Result]:
+        scope = CancelScope(self._timeout)
+        try:
+            while True:
+                was_open = self._pools.get().current is not None
+                try:
+                    return self._borrow(scope, set_up, lambda lent: self._run(lent, statements, values, durable))
+                except psycopg.OperationalError as error:
+                    # The server may have dropped a connection while it lay idle. Every statement is safe to repeat.
+                    is_stale = isinstance(error, PoolClosed) or (was_open and _is_lost(error))
+                    if not is_stale or scope.expired:
+                        raise
+        except (TimeoutError, LockBusyError, PoolTimeout):
+            advice = "Check the server, or give a longer timeout or more max_connections."
+            raise StoreError(f"PostgresStore({self.name}) got no answer in {self._timeout} s. {advice}") from None
+        except psycopg.Error as error:
+            raise StoreError(f"PostgresStore({self.name}) failed: {str(error).strip()}") from error
+
+    def _borrow(self, scope: CancelScope, set_up: SetUp, use: Callable[[_Connection], list[Result]]) -> list[Result]:
+        pools, connection = self._pools.get(), None
+        pool = pools.current or holding(pools.making, scope.time_left(), lambda: self._open_pool(scope, set_up))
+        try:
+            connection = pool.getconn(scope.time_left())
+            connection.scope = scope
+            results = use(connection)
+            lent, connection = connection, None
+            pool.putconn(lent)
+            return results
+        except PoolTimeout:  # all of its connections are busy, and nothing is wrong with them
+            raise
+        except BaseException:
+            if connection is not None:
+                connection.close()
+            pools.retire(pool)
+            raise
+
+    def _open_pool(self, scope: CancelScope, set_up: SetUp) -> ConnectionPool[_Connection]:
+        pools = self._pools.get()
+        if (pool := pools.current) is None:
+            with closing(_Connection.connect(self._dsn, **self._options)) as connection:  # type: ignore[arg-type]
+                connection.scope = scope
+                set_up(self._make_tables(connection))
+            sizes: dict[str, Any] = {"min_size": 1, "max_size": self._max_connections, "max_idle": _IDLE_SECONDS}
+            pool = ConnectionPool(self._dsn, connection_class=_Connection, kwargs=self._options, open=True, **sizes)
+            pools.current = pool
+        return pool
+
+    def _make_tables(self, connection: _Connection) -> object:
+        """Returns the reason, if the tables that 0.10 adds cannot be used."""
+
+        def run(*statements: str) -> Any:
+            names = to_compact_json(ADDED_TABLE_NAMES)
+            return next(iter(self._run(connection, statements, {"names": names}, True)[-1].rows), (None,))[0]
+
+        if run("SELECT to_regclass('yiemagent_format')") is None:
+            run(_ONE_MAKER_AT_A_TIME, *FIRST_TABLES)
+        check_version(run(READ_VERSION), f"PostgresStore({self.name})")
+        if run(_USABLE_TABLES) < 4 * len(ADDED_TABLE_NAMES):
+            try:
+                if run(_ONE_MAKER_AT_A_TIME, *ADDED_TABLES, _USABLE_TABLES) < 4 * len(ADDED_TABLE_NAMES):
+                    return "this role may not read and write them"
+            except psycopg.Error as error:
+                if _is_lost(error):
+                    raise
+                return error
+        return None
+
+    def _run(
+        self, connection: _Connection, statements: Sequence[str], values: Mapping[str, Any], durable: bool
+    ) -> list[Result]:
+        # The server gives up a little before we do, so that it leaves nothing running and can say what held it up.
+        opening = ["BEGIN", f"SET LOCAL statement_timeout = {math.ceil((connection.scope.time_left() or 0) * 900) + 1}"]
+        if not durable:
+            opening.append("SET LOCAL synchronous_commit = off")
+        ending = [] if "COMMIT" in statements else ["COMMIT"]
+        cursor = connection.execute(";".join([*opening, *map(_in_dialect, statements), *ending]), values)
+        results = []
+        while True:
+            results.append(Result(cursor.rowcount, cursor.fetchall() if cursor.rownumber is not None else []))
+            if not cursor.nextset():
+                return results[len(opening) :][: len(statements)]
+
+
+def _is_lost(error: psycopg.Error) -> bool:
+    """Whether the connection is gone: the error did not come from the server, or says that it is shutting down."""
+    return error.sqlstate is None or error.sqlstate.startswith(("08", "57P"))
+
+
+def _close(pools: PerProcess[_Pools]) -> None:
+    with suppress(RuntimeError):  # a collection may call this on one of the pool's own threads, which cannot be joined
+        pools.get().retire(pools.get().current, patience=1)
