@@ -175,8 +175,9 @@ def refuse(state):
     ],
 )
 def test_an_error_comes_back_as_the_same_class_and_the_next_message_is_answered(store, options, kind, facts):
-    ticket = workers(store, **options).prompt("s", "a", timeout=0.3)
-    until(lambda: ticket.done)
+    failing = workers(store, wake=nobody, **options)
+    ticket = failing.prompt("s", "a", timeout=0.3 if kind is AgentTimeoutError else None)
+    failing.work("s")
     sessions = there(store)
     with pytest.raises(kind) as caught:
         take_response(sessions.ticket("s", ticket.request_id), WAIT)
@@ -312,7 +313,8 @@ def shop(store, *replies, **options):
 
     sessions = workers(store, ScriptedModel(tool_call("pay", amount=90), *replies), tools=[pay], **options)
     (pending,) = take_response(sessions.prompt("s", "Pay."), WAIT).pending
-    return sessions, pending, paid
+    with sessions.open("s"):  # so that its worker has left, and cannot take up what a test sends next
+        return sessions, pending, paid
 
 
 def test_of_decisions_that_race_one_wins_and_messages_wait_behind_it(store):
