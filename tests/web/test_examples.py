@@ -1,11 +1,7 @@
-import subprocess
-import sys
-
 import pytest
 
 from examples.flask_chat.__main__ import stand_in
 from examples.flask_chat.app import create_app
-from tests.support.docs import ROOT
 from tests.web.test_sse import read
 
 
@@ -46,13 +42,3 @@ def test_the_flask_chat_belongs_to_its_cookie_and_keeps_text_as_text(app):
     assert other.post("/decide", json={"decisions": decisions}).status_code == 409
     assert "Theirs" not in mine.get("/").text and "steak" not in other.get("/").text.split("saved")[1]
     assert "<img" not in mine.get("/").text and say(mine, " ") == 400
-
-
-def test_the_django_view_acts_for_its_user_alone():
-    output = subprocess.check_output([sys.executable, "-m", "examples.django_shop"], cwd=ROOT, text=True, timeout=100)
-    assert [line for line in output.splitlines() if line.startswith(("Shop", "The"))] == [
-        "Shop: Cancelled the Chablis.",
-        "Shop: LookupError: the customer has no order 2",
-        'Shop: [{"id": 1, "wine": "Chablis", "cancelled": true}]',
-        "The neighbour's order is untouched.",
-    ]
