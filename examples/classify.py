@@ -137,9 +137,9 @@ def read_reviews(data: bytes) -> list[str]:
         try:
             review = line.decode("utf-8-sig").strip()
         except UnicodeDecodeError:
-            review = None
-        if review is None or "\0" in review:  # UTF-16 can pass for UTF-8 with a NUL after each letter
-            raise ValueError(f"line {number} of the reviews is not UTF-8 text; save the file as UTF-8")
+            raise ValueError(f"line {number} of the reviews is not UTF-8 text; save the file as UTF-8") from None
+        if "\0" in review:
+            raise ValueError(f"line {number} of the reviews has a NUL character, as UTF-16 does; save it as UTF-8 text")
         if review:
             reviews.append(review)
     return reviews
