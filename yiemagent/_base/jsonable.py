@@ -2,6 +2,9 @@
 
 Writing takes the application's own values too, such as dates and dataclasses. It raises `TypeError` for a value that
 has no JSON form, and `ValueError` for one that is circular or too deep. Reading raises only `ValueError`.
+
+Only `to_json` and `drained` know the wider protocols of `flattening`, which are for tools' results. What is stored or
+put on a wire goes through the other functions, and those never run a query or use up an iterator.
 """
 
 import base64
@@ -14,6 +17,8 @@ from typing import Any
 from uuid import UUID
 
 import cattrs
+
+from .flattening import Flattener
 
 # Python reads and writes JSON by recursion, and its limit of 1,000 frames counts the caller's own. A value that we keep
 # must still be readable from deep inside a web framework.
@@ -47,7 +52,31 @@ class TooDeepError(ValueError):
 
 
 def to_json(value: Any, *, ensure_ascii: bool = False, **options: Any) -> str:
-    """JSON text as a person or a model reads it. The options are those of `json.dumps`."""
+    """JSON text as a person or a model reads it. The options are those of `json.dumps`.
+
+    It also takes rows, tables and other collections, but raises `OneShotError` rather than use up an iterator.
+    """
+    try:
+        return to_strict_json(value, ensure_ascii=ensure_ascii, **options)
+    except (TypeError, AttributeError):  # cattrs raises the second when a field does not hold its declared type
+        plain = _flattened(value, Flattener(_simplify))
+    return to_strict_json(plain, ensure_ascii=ensure_ascii, **options)
+
+
+def drained(value: Any, keep: Any) -> Any:
+    """A copy that `to_json` takes, for which the iterators in `value` are used up. Instances of `keep` stay whole."""
+    return _flattened(value, Flattener(_simplify, drain=True, keep=keep))
+
+
+def _flattened(value: Any, flattener: Flattener) -> Any:
+    try:
+        return flattener.flatten(value)
+    except RecursionError:
+        raise TooDeepError from None
+
+
+def to_strict_json(value: Any, *, ensure_ascii: bool = False, **options: Any) -> str:
+    """As `to_json`, for values that are data already."""
     encode = json.JSONEncoder(ensure_ascii=ensure_ascii, default=_simplify, **options).encode
     try:
         try:
@@ -60,7 +89,7 @@ def to_json(value: Any, *, ensure_ascii: bool = False, **options: Any) -> str:
 
 def to_compact_json(value: Any, *, ensure_ascii: bool = False, allow_nan: bool = False) -> str:
     """JSON text for a wire or a store. Other languages' parsers refuse NaN, so by default this does too."""
-    return to_json(value, ensure_ascii=ensure_ascii, allow_nan=allow_nan, separators=(",", ":"))
+    return to_strict_json(value, ensure_ascii=ensure_ascii, allow_nan=allow_nan, separators=(",", ":"))
 
 
 def from_json(text: str | bytes, **options: Any) -> Any:
@@ -86,7 +115,7 @@ def refuse_nan(word: str) -> Any:
 
 def to_jsonable(value: Any) -> Any:
     """A copy made of dicts, lists and scalars alone."""
-    text = to_json(value)
+    text = to_strict_json(value)
     copy = from_json(text)
     if len(text) > 2 * _DEEPEST_KEPT and nests_deeper(copy, _DEEPEST_KEPT):  # each level takes two characters
         raise TooDeepError

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
-from .jsonable import from_json, to_json
+from .jsonable import from_json, to_strict_json
 
 C = TypeVar("C", bound=type)
 
@@ -56,7 +56,7 @@ def seal(instance: object, name: str) -> str:
     if type(value) is not Sealed:
         if value is None:
             return "null"
-        value = _EMPTY if type(value) is dict and not value else Sealed(to_json(value))
+        value = _EMPTY if type(value) is dict and not value else Sealed(to_strict_json(value))
         slot.__set__(instance, value)
     text: str = value.text
     return text

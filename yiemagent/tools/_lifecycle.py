@@ -13,11 +13,12 @@ from typing import Any
 
 from attrs import frozen
 
-from .._base.jsonable import nests_deeper
+from .._base.flattening import OneShotError, is_like_text
+from .._base.jsonable import drained, nests_deeper
 from .._base.logs import log
 from ..errors import AbortedError, AgentTimeoutError, MCPError, describe
 from ..limits import MAX_NESTING
-from ..messages import AgentToolCall, AssistantMessage
+from ..messages import AgentToolCall, AssistantMessage, Content
 from ..models import derived
 from ..results import AgentToolResult, ToolListing
 from ..run import RunContext
@@ -164,7 +165,12 @@ def _ask_before(call: AgentToolCall, args: dict[str, Any], site: CallSite, run: 
 
 
 def _as_result(value: object) -> AgentToolResult:
-    return value if isinstance(value, AgentToolResult) else AgentToolResult(value)
+    if isinstance(value, AgentToolResult):
+        return value
+    try:
+        return AgentToolResult(str(value) if is_like_text(value) else value)
+    except OneShotError:  # the value was handed to us, so nobody else is going to read its iterators
+        return AgentToolResult(drained(value, keep=Content))
 
 
 def execute_call(prepared: PreparedToolCall, run: RunContext, scopes: Scopes = ()) -> ExecutedOutcome:
