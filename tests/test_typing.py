@@ -1,7 +1,9 @@
+"""Users' code passes `mypy --strict`."""
+
 import subprocess
 import sys
 
-from tests.support.docs import ROOT
+from tests.support.docs import ROOT, blocks
 
 PROGRAM = """
 from dataclasses import dataclass
@@ -26,12 +28,70 @@ assert_type(take_response(agent).output, Any)
 response = ask_agent(agent, "?")
 """
 
+FORMS = """
+import enum
+from dataclasses import dataclass
+from functools import partial
+from typing import Annotated, Any, Literal, assert_type
 
-def test_a_checker_infers_the_types_of_output_deps_and_tools():
-    done = subprocess.run(
-        [sys.executable, "-m", "mypy", "-c", PROGRAM, "--config-file=", "--strict"],
-        cwd=ROOT,
-        capture_output=True,
-        text=True,
-    )
+from annotated_types import Gt
+from pydantic import BaseModel, Field
+from typing_extensions import TypeForm
+
+from yiemagent import AgentToolResult, Approve, Deny, OpenAIChat, RunContext, YiemAgent, ask_agent, resume_agent, tool
+
+class Order(BaseModel):
+    bottles: int
+
+class Mood(enum.Enum):
+    GOOD = "good"
+
+@dataclass
+class Wine:
+    name: str
+
+def is_large(args: dict[str, Any], run: RunContext[int]) -> bool:
+    return bool(args["euros"] > run.deps)
+
+@tool(needs_approval=is_large)
+def refund(order: Order, euros: Annotated[int, Gt(0)], times: int = Field(default=1), **spare: object) -> int:
+    return euros
+
+class Cellar:
+    shared = refund
+
+    @tool
+    def count(self, wine: str) -> int:
+        return 8
+
+    @tool(needs_approval=lambda args: args["wine"] == "Port")
+    def research(self, wine: str, run: RunContext) -> AgentToolResult:
+        return AgentToolResult(ask_agent(agent, wine, parent=run).text, cost=0.1)
+
+agent: YiemAgent = YiemAgent(OpenAIChat("m"), tools=[Cellar().count, partial(refund, euros=5)], output_type=list[Wine])
+assert_type(Cellar().count("Rioja"), int)
+assert_type(Cellar().count.name, str)
+assert_type(Cellar.count(Cellar(), "Rioja"), int)
+assert_type(Cellar().shared(Order(bottles=1), 5), int)
+Cellar().count(3)  # type: ignore[arg-type]
+assert_type(ask_agent(agent, "?", output_type=Order).output, Order)
+assert_type(ask_agent(agent, "?", output_type=Mood).output, Mood)
+assert_type(ask_agent(agent, "?", output_type=list[Wine]).output, list[Wine])
+assert_type(ask_agent(agent, "?", output_type=TypeForm(Wine | Order)).output, Wine | Order)
+assert_type(ask_agent(agent, "?", output_type=TypeForm(Literal["yes", "no"])).output, Literal["yes", "no"])
+decisions = {"a": Approve({"euros": 1}, by=7), "b": Approve()}
+assert_type(resume_agent(agent, decisions, output_type=Wine).output, Wine)
+resume_agent(agent, {"a": True, "b": Deny("No.", by="ann"), "c": "Too dear."})
+"""
+PAGES = ["README.md", "docs/tools.md", "docs/loop.md", "docs/long-conversations.md", "docs/tracing.md"]
+
+
+def test_a_checker_accepts_the_manual_and_infers_the_types_of_output_deps_and_tools(tmp_path):
+    programs = {"program": PROGRAM, "forms": FORMS}
+    for page in PAGES:
+        programs[f"page_{(ROOT / page).stem}".replace("-", "_")] = "\n".join(blocks(ROOT / page))
+    for name, code in programs.items():
+        (tmp_path / f"{name}.py").write_text(code, encoding="utf-8")
+    command = [sys.executable, "-m", "mypy", "--config-file=", "--strict", *map(str, tmp_path.glob("*.py"))]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout

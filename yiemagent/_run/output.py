@@ -1,6 +1,8 @@
 """Structured output: the model hands its answer to one more tool, which every provider can do."""
 
 import re
+import sys
+from collections.abc import Iterator
 from functools import lru_cache
 from types import MappingProxyType
 from typing import Any
@@ -12,9 +14,9 @@ from ..errors import describe
 from ..messages import AgentToolCall
 from ..run import AbortSignal, raise_if_aborted
 from ..tools._budget import TooMuchWorkError, budget_for
+from ..tools._hints import Field, Parameters, callers_names
 from ..tools._lifecycle import readable_arguments
-from ..tools._schema import callers_names, fields_of, is_record
-from ..tools._typed import TypedFields
+from ..tools._typed import Typed
 from ..tools._validation import InvalidArguments, invalid
 from ..tools.definition import AgentTool
 from ..tools.state import AgentContext
@@ -28,14 +30,15 @@ class OutputType:
     Reading raises `InvalidArguments` for a bad answer, and the reason of `signal` once that is set.
     """
 
-    def __init__(self, cls: type) -> None:
+    def __init__(self, hint: Any) -> None:
         names = callers_names()
-        self._cls = cls
-        self._fields = TypedFields(fields_of(cls, names), names)
-        about = (vars(cls).get("__doc__") or "").strip()
-        about = "" if about.startswith(f"{cls.__name__}(") else about  # a dataclass's default is its signature
-        description = f"Give your final answer. Call this last, and alone. {about}".strip()
-        self._tool = AgentTool("final_answer", description, self._fields.schema, lambda args: None)
+        self._typed = Typed(hint, names)
+        # A tool's arguments are an object, so any other answer is the one property of an object.
+        self._is_wrapped = self._typed.schema.get("type") != "object"
+        if self._is_wrapped:
+            self._typed = Typed(Parameters((Field("value", hint, required=True),)), names)
+        description = f"Give your final answer. Call this last, and alone. {_about(hint)}".strip()
+        self._tool = AgentTool("final_answer", description, self._typed.schema, lambda args: None)
 
     def offer(self, context: AgentContext) -> tuple[AgentContext, str]:
         """The context with the answer's tool in it, and that tool's name."""
@@ -46,35 +49,85 @@ class OutputType:
         return AgentContext(prompt, context.messages, MappingProxyType({**context.tools, tool.name: tool})), tool.name
 
     def read_call(self, call: AgentToolCall, signal: AbortSignal) -> tuple[str, Any]:
-        """The answer as JSON text, and as a value of the type."""
+        """The answer as JSON text that `read_text` reads back, and as a value of the type."""
         args = readable_arguments(call)
         try:
             with budget_for(args, signal):
-                args = self._fields.check(args)
-                return to_json(args), self._cls(**self._fields.build(args))
-        except (InvalidArguments, TooMuchWorkError) as error:
+                args = self._typed.check_schema(args)
+                built = self._typed.build(args)
+        except TooMuchWorkError as error:
             raise InvalidArguments(str(error)) from None
-        except Exception as error:  # the class's own validators, or an abort
+        except InvalidArguments:
+            raise
+        except Exception as error:  # an abort, or a value too deep to walk from here
             raise_if_aborted(signal)
             raise invalid([describe(error)]) from error
+        if not self._is_wrapped:
+            return to_json(args), built
+        # An answer that itself looks wrapped stays wrapped, or it would be read back as its own content.
+        return to_json(args if _looks_wrapped(args["value"]) else args["value"]), built["value"]
 
     def read_text(self, text: str, signal: AbortSignal) -> Any:
-        """Small models often write the JSON instead of calling the tool."""
-        fenced = _FENCED.findall(text) if not text.lstrip().startswith("{") else []
+        """Small models often write the JSON instead of calling the tool, and a native answer always comes as text."""
+        problems = []
+        for args in self._readings(text):
+            try:
+                return self.read_call(AgentToolCall("answer", self._tool.name, args), signal)[1]
+            except InvalidArguments as problem:
+                problems.append(problem)
+        raise problems[0] if problems else InvalidArguments("That is text, not the structured answer")
+
+    def _readings(self, text: str) -> Iterator[Any]:
+        """The arguments that a text may stand for, the likeliest first."""
+        fenced = _FENCED.findall(text) if not text.lstrip().startswith(("{", '"')) else []
+        # Where a string will do, such as a label, it need not be in quotes.
+        takes_text = self._is_wrapped and _allows_strings(self._typed.schema["properties"]["value"]) and text.strip()
         try:
-            args = from_json(fenced[0] if len(fenced) == 1 else text, parse_constant=refuse_nan)
+            value = from_json(fenced[0] if len(fenced) == 1 else text, parse_constant=refuse_nan)
         except ValueError:
-            raise InvalidArguments("That is text, not the structured answer") from None
-        return self.read_call(AgentToolCall("answer", self._tool.name, args), signal)[1]
+            if takes_text and not text.lstrip().startswith(("{", "[", '"')):  # that would be JSON that was cut off
+                yield {"value": text.strip()}
+            return
+        if not self._is_wrapped or _looks_wrapped(value):
+            yield value
+        if self._is_wrapped:
+            yield {"value": value}
+        if takes_text and isinstance(value, int | float):
+            yield {"value": text.strip()}
 
 
-_cached = lru_cache(maxsize=256)(OutputType)
+def _looks_wrapped(value: Any) -> bool:
+    return isinstance(value, dict) and value.keys() == {"value"}
 
 
-def as_output_type(cls: Any) -> OutputType:
-    if not is_record(cls):
-        raise TypeError(f"output_type must be an attrs class, a dataclass or a TypedDict, not {cls!r}")
+def _allows_strings(schema: dict[str, Any]) -> bool:
+    return schema.get("type") == "string" or any(map(_allows_strings, schema.get("anyOf", ())))
+
+
+def _about(hint: Any) -> str:
+    """The docstring of a class of the user's."""
+    if not isinstance(hint, type) or hint.__module__.partition(".")[0] in sys.stdlib_module_names:
+        return ""
+    about = (vars(hint).get("__doc__") or "").strip()
+    return "" if about.startswith(f"{hint.__name__}(") else about  # a dataclass's default is its signature
+
+
+@lru_cache(maxsize=256)
+def _cached(hint: Any, spelling: str) -> OutputType:
+    """`spelling` tells apart unions that are equal but in another order, and so build other values."""
+    return OutputType(hint)
+
+
+def _is_hashable(hint: Any) -> bool:
     try:
-        return _cached(cls)
+        hash(hint)
+    except TypeError:  # `Annotated` may hold anything
+        return False
+    return True
+
+
+def as_output_type(hint: Any) -> OutputType:
+    try:
+        return _cached(hint, repr(hint)) if _is_hashable(hint) else OutputType(hint)
     except TypeError as error:
-        raise TypeError(f"output_type {cls.__name__}: {error}") from None
+        raise TypeError(f"output_type {hint.__name__ if isinstance(hint, type) else repr(hint)}: {error}") from None

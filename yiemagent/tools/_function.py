@@ -13,11 +13,12 @@ from .._base.jsonable import to_jsonable
 from ..run import RunContext
 from ._budget import budget_for
 from ._callables import SPARE, layers_of, module_names, signature_of
-from ._schema import Field, callers_names, is_union, resolve
-from ._typed import TypedFields
+from ._hints import Parameters, callers_names, make_field, resolve
+from ._metadata import is_union
+from ._typed import Typed
 
 
-class TypedFunction(TypedFields):
+class TypedFunction(Typed):
     """A function as a tool's `execute`. `inner` is that of the tool which the function wraps, if it wraps one.
 
     A method that is still in its class `needs_instance`: it has its schema, but only `bound_to` makes it callable.
@@ -43,9 +44,9 @@ class TypedFunction(TypedFields):
             if _is_context(hint):
                 self._context_names.append(each.name)
             else:
-                fields.append(Field(each.name, hint, each.default is each.empty, each.default))
+                fields.append(make_field(each.name, hint, each.default is each.empty, each.default))
         self._defaults = {each.name: each.default for each in fields if not each.required}
-        super().__init__(tuple(fields), local_names)
+        super().__init__(Parameters(tuple(fields)), local_names)
 
     def _hint_of(self, parameter: Parameter, local_names: dict[str, Any]) -> Any:
         written = parameter.annotation

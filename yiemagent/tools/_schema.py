@@ -1,20 +1,21 @@
 """Python types as JSON Schema."""
 
-import dataclasses
 import enum
-import sys
 import typing
 from collections import abc
 from datetime import date, datetime, time
 from decimal import Decimal
-from types import NoneType, SimpleNamespace, UnionType
-from typing import Annotated, Any, Literal, NotRequired, Required, Union, get_args, get_origin
+from types import NoneType
+from typing import Annotated, Any, Literal, get_args, get_origin
 from uuid import UUID
-from weakref import WeakKeyDictionary
 
 import attrs
 
 from .._base.jsonable import to_jsonable
+from ._hints import Field, Parameters, fields_of, is_record
+from ._metadata import is_pydantics, is_union, metadata_of
+from ._pydantic import PydanticType
+from ._rules import Rule
 
 Schema = dict[str, Any]
 
@@ -31,127 +32,48 @@ _SCALARS: dict[Any, Schema] = {
     Decimal: {"anyOf": [{"type": "number"}, {"type": "string"}]},
     Any: {},
 }
-_ARRAYS = {list, set, frozenset, tuple, abc.Sequence, abc.MutableSequence, abc.Set, abc.MutableSet}
-_OBJECTS = {dict, abc.Mapping, abc.MutableMapping}
+ARRAYS = {list, set, frozenset, tuple, abc.Sequence, abc.MutableSequence, abc.Set, abc.MutableSet}
+OBJECTS = {dict, abc.Mapping, abc.MutableMapping}
 _SUPPORTED = (
     "use str, int, float, bool, a date, UUID, Decimal, Literal, an enum, an attrs class, a dataclass, a TypedDict, "
-    "or a list, dict or union of those"
+    "a Pydantic model, or a list, dict or union of those"
 )
-
-
-@attrs.frozen
-class Field:
-    """A parameter of a function, or a field of a record."""
-
-    name: str
-    hint: Any
-    required: bool
-    default: Any = None
-
-
-_fields: WeakKeyDictionary[type, tuple[Field, ...]] = WeakKeyDictionary()
-
-
-def is_record(hint: Any) -> bool:
-    return isinstance(hint, type) and (attrs.has(hint) or dataclasses.is_dataclass(hint) or _is_typed_dict(hint))
-
-
-def _is_typed_dict(cls: type) -> bool:
-    return issubclass(cls, dict) and hasattr(cls, "__required_keys__")  # typing_extensions has its own kind
-
-
-def is_union(hint: Any) -> bool:
-    return get_origin(hint) in (Union, UnionType)
-
-
-def callers_names() -> dict[str, Any]:
-    """The local names of the code that called the library, to which string annotations may refer."""
-    frame: Any = sys._getframe(1)
-    while frame is not None and frame.f_globals.get("__name__", "").partition(".")[0] == "yiemagent":
-        frame = frame.f_back
-    return {} if frame is None or frame.f_locals is frame.f_globals else dict(frame.f_locals)
-
-
-def resolve(hint: Any, module_names: dict[str, Any], local_names: dict[str, Any]) -> Any:
-    """Evaluate a string annotation, at any depth."""
-    if type(hint) is type:
-        return hint
-    types = {name: each for name, each in local_names.items() if name not in module_names or isinstance(each, type)}
-    try:
-        holder = SimpleNamespace(__annotations__={"it": hint})
-        return typing.get_type_hints(holder, module_names, types, include_extras=True)["it"]
-    except (NameError, AttributeError, SyntaxError) as error:
-        raise TypeError(f"the annotation {hint!r} cannot be resolved ({error}); import it at run time") from error
-
-
-def fields_of(cls: type, local_names: dict[str, Any] | None = None) -> tuple[Field, ...]:
-    if cls not in _fields:
-        _fields[cls] = tuple(_read_fields(cls, {**(local_names or {}), cls.__name__: cls}))
-    return _fields[cls]
-
-
-def _read_fields(cls: Any, local_names: dict[str, Any]) -> abc.Iterator[Field]:
-    def hint_of(name: str, hint: Any) -> Any:
-        owner = next((base for base in cls.__mro__ if name in getattr(base, "__annotations__", ())), cls)
-        module = sys.modules.get(getattr(hint, "__forward_module__", None) or owner.__module__)
-        nested = {key: each for key, each in vars(owner).items() if isinstance(each, type)}
-        return resolve(hint, vars(module) if module else {}, local_names | nested)
-
-    if attrs.has(cls):
-        for attribute in attrs.fields(cls):
-            if attribute.init:
-                hint = hint_of(attribute.name, Any if attribute.type is None else attribute.type)
-                yield Field(attribute.alias, hint, attribute.default is attrs.NOTHING, attribute.default)
-    elif dataclasses.is_dataclass(cls):
-        for each in dataclasses.fields(cls):
-            if each.init:
-                required = each.default is dataclasses.MISSING and each.default_factory is dataclasses.MISSING
-                yield Field(each.name, hint_of(each.name, each.type), required, each.default)
-    else:
-        for name, written in cls.__annotations__.items():
-            hint = hint_of(name, written)
-            if get_origin(hint) in (Required, NotRequired):  # as strings, `__required_keys__` does not see these
-                yield Field(name, get_args(hint)[0], get_origin(hint) is Required)
-            else:
-                yield Field(name, hint, name in cls.__required_keys__)
 
 
 class SchemaWriter:
     """The writer of one schema.
 
     Arguments are checked against a `closed` schema, which refuses unknown keys. A model is shown one that is not
-    closed, because more servers accept that.
+    closed, because more servers accept that. A closed schema lets any value pass where Pydantic is to check it.
     """
 
     def __init__(self, *, closed: bool, local_names: dict[str, Any] | None = None) -> None:
+        self.used_pydantic = False
         self._closed = closed
         self._local_names = local_names
         self._enclosing_records: list[type] = []
         self._recursive: dict[type, str] = {}
         self._definitions: dict[str, Schema] = {}
 
-    def for_fields(self, fields: abc.Iterable[Field]) -> Schema:
-        return self._with_definitions(self._object(fields))
-
     def for_type(self, hint: Any) -> Schema:
-        return self._with_definitions(self._schema(hint))
-
-    def _with_definitions(self, schema: Schema) -> Schema:
+        schema = self._schema(hint)
         return schema | {"$defs": self._definitions} if self._definitions else schema
 
     def _object(self, fields: abc.Iterable[Field]) -> Schema:
         properties, required = {}, []
         for each in fields:
+            if each.key in properties:
+                raise TypeError(f"{each.name}: another field also goes by the name {each.key}")
             try:
-                properties[each.name] = self._schema(each.hint)
+                properties[each.key] = self._schema(each.hint)
             except TypeError as error:
                 raise TypeError(f"{each.name}: {error}") from None
             if each.required:
-                required.append(each.name)
+                required.append(each.key)
             elif isinstance(each.default, str | int | float | enum.Enum) and each.default is not attrs.NOTHING:
                 default = to_jsonable(each.default)
                 if not isinstance(default, float) or abs(default) < float("inf"):
-                    properties[each.name] = properties[each.name] | {"default": default}
+                    properties[each.key] = properties[each.key] | {"default": default}
         schema: Schema = {"type": "object", "properties": properties}
         closing = {"additionalProperties": False} if self._closed else {}
         return schema | ({"required": required} if required else {}) | closing
@@ -159,9 +81,12 @@ class SchemaWriter:
     def _schema(self, hint: Any) -> Schema:
         hint = NoneType if hint is None else hint
         origin, parts = get_origin(hint) or hint, get_args(hint)
+        if isinstance(hint, Parameters):
+            return self._object(hint.fields)
+        if is_pydantics(hint):
+            return {} if self._closed else self._from_pydantic(hint)
         if origin is Annotated:
-            texts = [part for part in parts[1:] if isinstance(part, str)]
-            return self._schema(parts[0]) | ({"description": " ".join(texts)} if texts else {})
+            return self._annotated(hint)
         if origin is Literal:
             return _choices(parts)
         if is_union(hint):
@@ -173,15 +98,46 @@ class SchemaWriter:
         if isinstance(origin, type):
             if origin in _SCALARS:
                 return _SCALARS[origin]
-            if origin in _ARRAYS:
+            if origin in ARRAYS:
                 return self._array(origin, parts)
-            if origin in _OBJECTS:
+            if origin in OBJECTS:
                 return self._mapping(parts)
             if issubclass(origin, enum.Enum):
                 return _choices(tuple(origin))
             if is_record(hint):
                 return self._record(hint)
         raise TypeError(f"the type {getattr(hint, '__name__', hint)} is not supported; {_SUPPORTED}")
+
+    def _annotated(self, hint: Any) -> Schema:
+        found = metadata_of(hint)
+        base = self._schema(found.base)
+        keywords: Schema = {}
+        for rule in map(Rule, found.rules):
+            said = rule.keywords(base)
+            keywords |= said
+            if not said and rule.name != "Predicate":
+                found.texts.append(f"It must {rule}.")
+        if self._closed:
+            keywords.pop("multipleOf", None)  # jsonschema divides floats, and finds 0.07 no multiple of 0.01
+        # The type's own keywords win, such as a tuple's length. The rules are checked on the built value in any case.
+        schema = base | {name: value for name, value in keywords.items() if name not in base}
+        return schema if self._closed else found.described(schema)
+
+    def _from_pydantic(self, hint: Any) -> Schema:
+        self.used_pydantic = True
+        theirs, prefix = PydanticType(hint), ""
+        while True:
+            schema, definitions = theirs.schema(prefix)
+            # Two classes may have one name. Neither's definition may take the place of the other's.
+            is_taken = (
+                self._definitions.get(name, each) != each or name in self._recursive.values()
+                for name, each in definitions.items()
+            )
+            if not any(is_taken):
+                break
+            prefix += "Other"
+        self._definitions |= definitions
+        return metadata_of(hint).described(schema) if get_origin(hint) is Annotated else schema
 
     def _array(self, origin: type, parts: tuple[Any, ...]) -> Schema:
         if origin is not tuple or not parts or parts[-1] is ...:
@@ -201,7 +157,10 @@ class SchemaWriter:
 
     def _record(self, cls: type) -> Schema:
         if cls in self._enclosing_records:
-            self._recursive.setdefault(cls, f"{cls.__name__}{len(self._recursive) or ''}")
+            name = f"{cls.__name__}{len(self._recursive) or ''}"
+            while name in self._definitions:
+                name = f"Other{name}"
+            self._recursive.setdefault(cls, name)
             return {"$ref": f"#/$defs/{self._recursive[cls]}"}
         self._enclosing_records.append(cls)
         schema = self._object(fields_of(cls, self._local_names))

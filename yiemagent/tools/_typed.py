@@ -1,90 +1,48 @@
-"""Typed values from checked JSON, for a function's parameters and for `output_type`."""
+"""A type that a model's JSON must have: a function's parameters, or an `output_type`."""
 
-from collections.abc import Callable
-from contextlib import suppress
-from datetime import date, datetime, time
-from decimal import Decimal, InvalidOperation
-from typing import Any, get_args
-from uuid import UUID
+from functools import cached_property
+from typing import Any
 
-import cattrs
-
-from ..errors import describe
-from ._budget import current_budget
-from ._schema import Field, SchemaWriter, fields_of, is_record, is_union
-from ._validation import Validator, invalid
-
-_SCALARS = (str, int, float, bool)
+from ._building import Build, Builders, build_with
+from ._schema import SchemaWriter
+from ._validation import Unfit, Validator, invalid
 
 
-def _decimal(value: Any, _: type) -> Decimal:
-    with suppress(InvalidOperation):
-        if (number := Decimal(str(value))).is_finite():
-            return number
-    raise ValueError(f"{value!r} is not a decimal number")
+class Typed:
+    """A type's schema, and the way from JSON to its values. Check and build inside `budget_for`.
 
+    Raises `TypeError` for a type that is not supported, or that has a rule which cannot be enforced.
+    """
 
-def _record_hook(cls: type) -> Callable[[Any, Any], Any]:
-    # cattrs could not resolve a string annotation that names a local class. `fields_of` did, when the tool was made.
-    hints = {each.name: each.hint for each in fields_of(cls)}
-    return lambda value, _: cls(**{name: _structure(part, hints[name]) for name, part in value.items()})
+    def __init__(self, hint: Any, local_names: dict[str, Any]) -> None:
+        self._hint = hint
+        writer = SchemaWriter(closed=False, local_names=local_names)
+        self.schema = writer.for_type(hint)
+        self._validator = Validator(SchemaWriter(closed=True).for_type(hint))
+        # The closed schema leaves Pydantic's parts open, so only the other one can say where "3" stands for 3.
+        self._coercer = Validator(self.schema, check_patterns=False) if writer.used_pydantic else None
 
+    @cached_property
+    def _build(self) -> Build:
+        return Builders().of(self._hint)
 
-def _union_hook(union: Any) -> Callable[[Any, Any], Any]:
-    """Build the first member of the union whose schema accepts the value, and whose own rules do too."""
-    members = [(member, Validator(SchemaWriter(closed=True).for_type(member))) for member in get_args(union)]
-
-    def structure(value: Any, _: Any) -> Any:
-        fitting = [member for member, validator in members if validator.accepts(value)]
-        if type(value) is not str and type(value) in fitting:  # 3 stays an int in `float | int`
-            return value
-        for member in fitting[:-1]:
-            with suppress(ValueError):  # "soon" in `date | str`
-                return _structure(value, member)
-        return _structure(value, fitting[-1])
-
-    return structure
-
-
-_converter = cattrs.Converter(detailed_validation=False)
-for _kind in (date, datetime, time):
-    _converter.register_structure_hook(_kind, lambda value, cls: cls.fromisoformat(value))
-_converter.register_structure_hook(UUID, lambda value, _: UUID(value))
-_converter.register_structure_hook(Decimal, _decimal)
-_converter.register_structure_hook_factory(is_record, _record_hook)
-_converter.register_structure_hook_factory(is_union, _union_hook)
-
-
-def _structure(value: Any, hint: Any) -> Any:
-    current_budget.get().spend(1)  # a union may build the same value once for each of its members
-    if hint in _SCALARS:
-        return hint(value)  # the schema has passed it, so this only turns 3.0 into 3 or the reverse
-    return None if value is None else _converter.structure(value, hint)
-
-
-class TypedFields:
-    """Named, typed values: their schema, and the way from JSON to them. Check and build inside `budget_for`."""
-
-    def __init__(self, fields: tuple[Field, ...], local_names: dict[str, Any]) -> None:
-        self._fields = {each.name: each for each in fields}
-        self.schema = SchemaWriter(closed=False, local_names=local_names).for_fields(fields)
-        self._validator = Validator(SchemaWriter(closed=True).for_fields(fields))
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_build"}  # closures cannot be pickled
 
     def check(self, args: dict[str, Any]) -> dict[str, Any]:
         """As `Validator.check`, and also what only building can tell: that a date is one, or a class's own rules."""
-        args = self._validator.check(args)
+        args = self.check_schema(args)
         self.build(args)
         return args
 
-    def build(self, args: dict[str, Any]) -> dict[str, Any]:
-        """The typed values. `args` must have passed `check`, because cattrs alone would turn "false" into True."""
-        built, problems = {}, []
-        for name, value in args.items():
-            try:
-                built[name] = _structure(value, self._fields[name].hint)
-            except Exception as error:
-                current_budget.get().spend(0)  # raises again if it was an abort or the limit, and not this value
-                problems.append(f"{name}: {describe(error)}")
-        if problems:
-            raise invalid(problems)
-        return built
+    def check_schema(self, args: dict[str, Any]) -> dict[str, Any]:
+        if self._coercer is not None:
+            self._coercer.coerce(args)
+        return self._validator.check(args)
+
+    def build(self, args: dict[str, Any]) -> Any:
+        """The typed value. `args` must have passed `check_schema`, because `bool` would turn "false" into True."""
+        try:
+            return build_with(self._build, args)
+        except Unfit as unfit:
+            raise invalid(unfit.explained()) from None

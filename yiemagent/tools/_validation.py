@@ -26,6 +26,22 @@ class InvalidArguments(Exception):
     """Arguments that are refused. The message is the text that the model reads."""
 
 
+class Unfit(Exception):
+    """A value that cannot be built into its type. Each problem comes with the path to the part that has it."""
+
+    def __init__(self, problems: list[tuple[Path, str]]) -> None:
+        super().__init__(problems)
+        self.problems = problems
+
+    def explained(self) -> list[str]:
+        return [_at(path, text) for path, text in self.problems]
+
+
+def _at(path: Iterable[str | int], problem: str) -> str:
+    where = ".".join(map(str, path))
+    return f"{where}: {problem}" if where else problem
+
+
 def invalid(problems: Iterable[str]) -> InvalidArguments:
     return InvalidArguments(f"Invalid arguments: {_listed(problems)}")
 
@@ -58,6 +74,10 @@ class Validator:
 
     def accepts(self, value: Any) -> bool:
         return bool(self._validator.is_valid(value))
+
+    def coerce(self, args: dict[str, Any]) -> None:
+        """Make the coercions of `check`, and refuse nothing."""
+        self._errors_after_coercion(args)
 
     def check(self, args: dict[str, Any]) -> dict[str, Any]:
         """Return `args`, altered in place by coercions that lose nothing, or raise `InvalidArguments`."""
@@ -156,7 +176,6 @@ def _exact_float(text: str) -> float:
 
 def _explain(error: ValidationError) -> Iterator[str]:
     """The problems that an error stands for, each led by the path to its value."""
-    where = ".".join(map(str, error.absolute_path))
     message = error.message
     if error.context:  # anyOf or oneOf: speak of the one branch that has the right type, if there is one
         wrong_type = {e.schema_path[0]: e for e in error.context if e.validator == "type" and not e.path}
@@ -167,4 +186,4 @@ def _explain(error: ValidationError) -> Iterator[str]:
         if not others:
             types = " or ".join(repr(each.validator_value) for each in wrong_type.values())
             message = f"{error.instance!r} is not of type {types}"
-    yield f"{where}: {message}" if where else message
+    yield _at(error.absolute_path, message)

@@ -5,7 +5,7 @@ import inspect
 import re
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial, update_wrapper
-from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeAlias, TypedDict, TypeVar, Unpack, overload
+from typing import Any, Concatenate, Generic, ParamSpec, Self, TypedDict, TypeVar, Unpack, overload
 
 from attrs import evolve, field, fields, frozen
 
@@ -15,7 +15,7 @@ from .._base.cancel import check_timeout
 from .._base.sealed import seal, sealable
 from ..models import ToolSpec, derived
 from ..run import RunContext
-from ._callables import SPARE, held_callables, is_really, layers_of, signature_of
+from ._callables import SPARE, held_callables, is_really, layers_of
 from ._function import TypedFunction, as_argument
 
 P = ParamSpec("P")
@@ -95,7 +95,9 @@ class FunctionTool(AgentTool, Generic[P, R]):
     @overload
     def __get__(self, instance: None, owner: type | None = None) -> Self: ...
     @overload
-    def __get__(self: "_Method[S, Q, R]", instance: S, owner: type | None = None) -> "FunctionTool[Q, R]": ...
+    def __get__(
+        self: Callable[Concatenate[S, Q], R], instance: S, owner: type | None = None
+    ) -> "FunctionTool[Q, R]": ...
     @overload
     def __get__(self, instance: object, owner: type | None = None) -> Self: ...
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
@@ -115,9 +117,6 @@ class FunctionTool(AgentTool, Generic[P, R]):
         function = getattr(self.execute, "function", self.execute)
         self.__dict__.update(vars(update_wrapper(lambda: None, function, updated=())))
         self.__dict__.update(__name__=getattr(function, "__name__", self.name), __doc__=function.__doc__)
-
-
-_Method: TypeAlias = FunctionTool[Concatenate[S, Q], R]
 
 
 def _made_again(cls: type[AgentTool], given: dict[str, Any]) -> AgentTool:
@@ -183,7 +182,7 @@ def _refuse_what_cannot_run(layers: list[Any], name: str) -> None:
     if any(is_really(each, AgentTool) for each in layers):
         return
     # A decorator that does not say what it wraps would become a tool with no parameters, and with no guards.
-    is_spare = [each.kind in SPARE for each in signature_of(layers[-1]).parameters]
+    is_spare = [each.kind in SPARE for each in inspect.signature(layers[-1]).parameters.values()]
     held = list(held_callables(layers[-1])) if any(is_spare) else []
     if held and (is_spare == [True, True] or any(is_really(each, AgentTool) for each in held)):
         raise TypeError(f"tool {name} hides the function that it passes its arguments to; give it @functools.wraps")
