@@ -116,6 +116,13 @@ def test_a_served_tool_never_runs_a_call_that_needs_approval(way):
         assert "blocked: it needs approval" in client.call_tool("pay", {"amount": 500}).text
 
 
+def test_a_wrapper_may_rename_its_tool_and_keeps_the_guards():
+    renamed = decorated(send)
+    renamed.__name__, renamed.__doc__ = "pay_euros", "In euros."
+    assert (tool(renamed).name, tool(renamed).description) == ("pay_euros", "In euros.")
+    assert outcome(renamed, amount=500) == "waits"
+
+
 def test_guards_see_what_a_partial_fixed():
     assert outcome(functools.partial(send, 500)) == outcome(functools.partial(send, amount=500)) == "waits"
     assert outcome(functools.partial(send, 13)) == "Unlucky."

@@ -5,6 +5,8 @@ import inspect
 import re
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial, update_wrapper
+from itertools import takewhile
+from types import FunctionType
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypedDict, TypeVar, Unpack, overload
 
 from attrs import evolve, field, fields, frozen
@@ -157,9 +159,9 @@ def tool(function: Any = None, /, **options: Any) -> Any:
         raise TypeError(f"a tool is made from a function, not from {function!r}; for a name, write @tool(name=...)")
     layers = layers_of(function)
     inner = next((each for each in layers if is_really(each, AgentTool)), None)
+    named = next(each for each in layers if not is_really(each, partial))
     if inner is not None:
-        options = {key: getattr(inner, key) for key in _Options.__annotations__ if key not in _ARGUMENT_HOOKS} | options
-    named = next(each for each in layers if not is_really(each, partial) or hasattr(each, "__name__"))
+        options = _inherited_options(inner, layers) | options
     name = options.pop("name", getattr(named, "__name__", type(named).__name__))
     if name == "<lambda>":
         raise TypeError("a lambda has no name for the model to call; write tool(lambda ..., name=...)")
@@ -186,6 +188,18 @@ def _refuse_what_cannot_run(layers: list[Any], name: str) -> None:
     held = list(held_callables(layers[-1])) if any(is_spare) else []
     if held and (is_spare == [True, True] or any(is_really(each, AgentTool) for each in held)):
         raise TypeError(f"tool {name} hides the function that it passes its arguments to; give it @functools.wraps")
+
+
+def _inherited_options(inner: AgentTool, layers: list[Any]) -> dict[str, Any]:
+    """The inner tool's options. A wrapper that has changed the name or the docstring that it copied keeps its own."""
+    options = {key: getattr(inner, key) for key in _Options.__annotations__ if key not in _ARGUMENT_HOOKS}
+    wrappers = [each for each in takewhile(lambda each: each is not inner, layers) if is_really(each, FunctionType)]
+    for wrapper in reversed(wrappers):
+        for attribute, key in (("__name__", "name"), ("__doc__", "description")):
+            own = getattr(wrapper, attribute)
+            if own and own != getattr(wrapper.__wrapped__, attribute, own):
+                options[key] = inspect.cleandoc(own)
+    return options
 
 
 def _inherited_hooks(inner: AgentTool, outer: TypedFunction) -> dict[str, Any]:
