@@ -36,7 +36,6 @@ from typing import Annotated, Any, Literal, assert_type
 
 from annotated_types import Gt
 from pydantic import BaseModel, Field
-from typing_extensions import TypeForm
 
 from yiemagent import AgentToolResult, Approve, Deny, OpenAIChat, RunContext, YiemAgent, ask_agent, resume_agent, tool
 
@@ -77,8 +76,10 @@ Cellar().count(3)  # type: ignore[arg-type]
 assert_type(ask_agent(agent, "?", output_type=Order).output, Order)
 assert_type(ask_agent(agent, "?", output_type=Mood).output, Mood)
 assert_type(ask_agent(agent, "?", output_type=list[Wine]).output, list[Wine])
-assert_type(ask_agent(agent, "?", output_type=TypeForm(Wine | Order)).output, Wine | Order)
-assert_type(ask_agent(agent, "?", output_type=TypeForm(Literal["yes", "no"])).output, Literal["yes", "no"])
+assert_type(ask_agent(agent, "?", output_type=Wine | Order).output, Wine | Order)
+assert_type(ask_agent(agent, "?", output_type=Literal["yes", "no"]).output, Literal["yes", "no"])
+def ask(kind: type | None) -> None:
+    assert_type(ask_agent(agent, "?", output_type=kind, timeout=5).output, Any)
 decisions = {"a": Approve({"euros": 1}, by=7), "b": Approve()}
 assert_type(resume_agent(agent, decisions, output_type=Wine).output, Wine)
 resume_agent(agent, {"a": True, "b": Deny("No.", by="ann"), "c": "Too dear."})

@@ -6,7 +6,7 @@ Those that send a message share four options: `deps` is the caller's own object,
 
 import contextvars
 from collections.abc import Generator, Mapping
-from typing import Any, Generic, Protocol, overload
+from typing import Any, Generic, Protocol, TypedDict, Unpack, overload
 
 from attrs import frozen
 
@@ -26,6 +26,19 @@ from .results import Output, Response, TypeForm
 from .run import RunContext
 
 Prompt = str | Mapping[str, Any] | UserMessage
+
+
+# Each function with an `output_type` has two overloads, because a checker takes a union or a `Literal` for a type only
+# where the parameter cannot also be None. These are the other options, so that the overloads need not repeat them.
+class _Options(TypedDict, total=False):
+    timeout: float | None
+    deps: Any
+    request_id: str | None
+    options: Mapping[str, Any] | None
+
+
+class _DirectOptions(_Options, total=False):
+    parent: RunContext | None
 
 
 class TicketSource(Protocol):
@@ -89,6 +102,12 @@ def _queue(agent: YiemAgent, given: RunInput, timeout: float | None, lane: Lane)
     return Ticket(_Queued(scheduler, job))
 
 
+@overload
+def prompt_agent(
+    agent: YiemAgent, message: Prompt, *, output_type: TypeForm[Output], **rest: Unpack[_Options]
+) -> Ticket[Output]: ...
+@overload
+def prompt_agent(agent: YiemAgent, message: Prompt, *, output_type: Any = None, **rest: Unpack[_Options]) -> Ticket: ...
 def prompt_agent(
     agent: YiemAgent,
     message: Prompt,
@@ -104,6 +123,12 @@ def prompt_agent(
     return _queue(agent, given, timeout, "input")
 
 
+@overload
+def follow_up(
+    agent: YiemAgent, message: Prompt, *, output_type: TypeForm[Output], **rest: Unpack[_Options]
+) -> Ticket[Output]: ...
+@overload
+def follow_up(agent: YiemAgent, message: Prompt, *, output_type: Any = None, **rest: Unpack[_Options]) -> Ticket: ...
 def follow_up(
     agent: YiemAgent,
     message: Prompt,
@@ -142,6 +167,14 @@ def _for_caller(outcome: Outcome, given: RunInput) -> Response:
     return response
 
 
+@overload
+def ask_agent(
+    agent: YiemAgent, message: Prompt, *, output_type: TypeForm[Output], **rest: Unpack[_DirectOptions]
+) -> Response[Output]: ...
+@overload
+def ask_agent(
+    agent: YiemAgent, message: Prompt, *, output_type: Any = None, **rest: Unpack[_DirectOptions]
+) -> Response: ...
 def ask_agent(
     agent: YiemAgent,
     message: Prompt,
@@ -162,6 +195,22 @@ def ask_agent(
     return _run_here(agent, given, timeout)
 
 
+@overload
+def resume_agent(
+    agent: YiemAgent,
+    decisions: Mapping[str, DecisionLike] | None = None,
+    *,
+    output_type: TypeForm[Output],
+    **rest: Unpack[_DirectOptions],
+) -> Response[Output]: ...
+@overload
+def resume_agent(
+    agent: YiemAgent,
+    decisions: Mapping[str, DecisionLike] | None = None,
+    *,
+    output_type: Any = None,
+    **rest: Unpack[_DirectOptions],
+) -> Response: ...
 def resume_agent(
     agent: YiemAgent,
     decisions: Mapping[str, DecisionLike] | None = None,

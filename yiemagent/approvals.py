@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from datetime import UTC, datetime
 from typing import Any, TypeAlias
+from uuid import UUID
 
 from attrs import field, frozen
-from attrs.validators import instance_of
 
 from ._base.added import ESSENTIAL
 from ._base.jsonable import to_jsonable
@@ -18,10 +18,17 @@ def _edited_arguments(arguments: Mapping[str, Any] | None) -> dict[str, Any] | N
     return None if arguments is None else dict(to_jsonable(arguments))
 
 
-def _who(by: str | int | None) -> str | int | None:
+def _who(by: str | int | UUID | None) -> str | int | None:
+    if isinstance(by, UUID):
+        return str(by)
     if isinstance(by, bool) or not isinstance(by, str | int | None):
         raise TypeError(f"by is stored, so it must be a name or an id, such as user.pk, not {type(by).__name__}")
     return by
+
+
+def _reason(reason: object) -> str:
+    """A form's empty field may be None, and a translated text may be lazy."""
+    return "" if reason is None else str(reason)
 
 
 @frozen
@@ -36,7 +43,7 @@ class Approve:
 class Deny:
     """Refuses a call. The model reads `reason`, but not `by`."""
 
-    reason: str = field(default="", validator=instance_of(str))
+    reason: str = field(default="", converter=_reason)
     by: str | int | None = field(default=None, kw_only=True, converter=_who)
 
 

@@ -1,5 +1,6 @@
 import json
 from dataclasses import dataclass
+from uuid import UUID
 
 import pytest
 
@@ -236,7 +237,13 @@ def test_an_invalid_edit_raises_and_changes_nothing(arguments):
 
 
 @pytest.mark.parametrize(
-    ("decision", "by", "reason"), [(Deny("too dear", by=7), 7, "too dear"), (Deny(), None, ""), ("no", None, "no")]
+    ("decision", "by", "reason"),
+    [
+        (Deny("too dear", by=7), 7, "too dear"),
+        (Deny(), None, ""),
+        (Deny(None, by=UUID(int=7)), str(UUID(int=7)), ""),
+        ("no", None, "no"),
+    ],
 )
 def test_a_denial_is_recorded_and_the_model_reads_only_its_reason(decision, by, reason):
     sessions, pending, paid, _ = paused("done")
@@ -273,9 +280,7 @@ def test_an_edit_survives_a_second_round_of_approval():
     assert [each.decision.by for each in sessions.history("a")[2:4]] == ["ann", "bo"]
 
 
-@pytest.mark.parametrize(
-    "make", [lambda: Approve([1]), lambda: Approve({"a": object()}), lambda: Approve(by=object()), lambda: Deny(None)]
-)
+@pytest.mark.parametrize("make", [lambda: Approve([1]), lambda: Approve({"a": object()}), lambda: Approve(by=object())])
 def test_a_decision_that_could_not_be_stored_is_refused_when_it_is_made(make):
     with pytest.raises(TypeError):
         make()
