@@ -3,6 +3,7 @@
 import os
 import signal
 import threading
+import time
 
 from flask import Flask, Response, request
 
@@ -22,11 +23,15 @@ from yiemagent.web import sse
 
 app = Flask(__name__)
 llm = OpenAIChat("m", base_url=os.environ["MODEL_URL"])
-store = (PostgresStore if "://" in os.environ["STORE"] else SQLiteStore)(os.environ["STORE"])
+address = os.environ["STORE"]
+store = PostgresStore(address, max_connections=4) if "://" in address else SQLiteStore(address)
 
 
 @tool
 def note(text: str, run: RunContext) -> str:
+    if text == "slow":
+        run.progress("under way")
+        time.sleep(9)
     with open(os.environ["EFFECTS"], "a") as effects:
         effects.write(f"{text}\n")
     if text == "die":
@@ -47,6 +52,10 @@ def chat(user, how):
     options = {"deps": user, "request_id": request.json.get("id")}
     if how == "stream":
         return Response(sse(sessions.stream(user, request.json["text"], **options)), mimetype="text/event-stream")
+    if how == "stored":
+        events = sessions.watch(user, after=sessions.prompt(user, request.json["text"], **options))
+        body = sse(events, tool_details=True, heartbeat=1)
+        return Response(body, mimetype="text/event-stream", headers={"X-Accel-Buffering": "no"})
     with sessions.open(user) as agent:
         if how == "approve":
             response = resume_agent(agent, {request.json["pending"]: True}, **options)

@@ -40,7 +40,7 @@ class Site:
     def post(self, user, how, **body):
         with requests.post(f"{self.url}/{user}/{how}", json=body, timeout=60) as response:
             response.raise_for_status()
-            return read([response.content])[-1]["response"] if how == "stream" else response.json()
+            return read([response.content])[-1]["response"] if how in ("stream", "stored") else response.json()
 
     def library_threads(self):
         """In each of the four workers."""
@@ -116,16 +116,16 @@ def test_fifty_users_chat_at_once_and_double_click(tmp_path, request, options, d
 
         def chat(click):
             user = f"u{click // 2}"
-            for turn, how in enumerate(["ask", "stream", "queue"], 1):
+            for turn, how in enumerate(["ask", "stream", "queue", "stored"], 1):
                 text = f"{user}.{turn}"
                 assert site.post(user, how, text=text, id=text)["text"] == f"{user} noted {text} in exchange {turn}"
 
         assert site.library_threads() == [0] * 4
-        # A preloaded worker opens its store on first use: one connection, or SQLite's three files.
-        resting = [count + (3 if "preload" in options else 0) for count in site.held()]
+        # The app's pool grows to four connections. A preloaded worker opens SQLite's three files on first use.
+        resting = [count + (4 if address else 3 if "preload" in options else 0) for count in site.held()]
         list(pool.map(chat, range(100)))
-        assert sorted(site.effects) == sorted(f"u{user}.{turn}" for user in range(50) for turn in (1, 2, 3))
-        assert {len(site.sessions.history(f"u{user}")) for user in range(50)} == {12}
+        assert sorted(site.effects) == sorted(f"u{user}.{turn}" for user in range(50) for turn in (1, 2, 3, 4))
+        assert {len(site.sessions.history(f"u{user}")) for user in range(50)} == {16}
         until(lambda: site.library_threads() == [0] * 4)
         until(lambda: all(now <= before for now, before in zip(site.held(), resting, strict=True)))
 

@@ -1,0 +1,189 @@
+"""Four workers serve fifty conversations' stored runs, and are killed at random.
+
+This process only forks and kills. The users are in a child of their own. `wake` is a datagram socket that all the
+workers read, as they would an engine's queue, so a worker that is killed takes the wakes that it had read with it.
+"""
+
+import argparse
+import json
+import logging
+import multiprocessing
+import os
+import random
+import signal
+import socket
+import tempfile
+import threading
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from itertools import count, groupby, product
+from pathlib import Path
+
+from tests.support.agents import Child, assert_acceptable, assert_balanced, texts, until
+from tests.support.postgres import start_postgres
+from tests.support.watching import text_seen
+from yiemagent import AgentError, RunEndEvent, TurnResetEvent, YiemAgent, take_response
+from yiemagent.sessions import PostgresStore, Sessions, SQLiteStore, StoreError
+
+WORKERS, THREADS, CONVERSATIONS = 4, 12, 50
+LEASE = 1
+PATIENCE = 60  # bounds the wait for one message
+
+
+def model(request):
+    """Pays once for each message, and then answers. It never asks again for a call, whatever became of it."""
+    assert_acceptable(request)
+    asked, calls = texts(request, "user"), [call for each in request["messages"] for call in each.get("tool_calls", ())]
+    unpaid = [text for text in asked if not any(text in str(call["function"]["arguments"]) for call in calls)]
+    # Each attempt has other words, so that text which should have been taken back cannot pass for the answer.
+    for word in ("Paying" if unpaid else "Paid", asked[-1], os.urandom(3).hex()):
+        time.sleep(0.06)
+        yield {"choices": [{"delta": {"content": f"{word} "}}]}
+    for index, text in enumerate(unpaid):
+        call = {"index": index, "function": {"name": "pay", "arguments": json.dumps({"what": text})}}
+        yield {"choices": [{"delta": {"tool_calls": [call]}}]}
+    yield {"choices": [{"delta": {}, "finish_reason": "tool_calls" if unpaid else "stop"}]}
+
+
+class Kills:
+    def __init__(self, store, folder, *, loses_wakes, seed=0):
+        self._till = folder / "till"
+        self._loses_wakes = loses_wakes
+        self._random = random.Random(seed)
+        self._sessions = Sessions(lambda: YiemAgent(model, tools=[self.pay]), store, lease=LEASE, wake=self._wake)
+        self._is_over = multiprocessing.RawValue("b", False)  # with no lock, which a killed process would keep
+
+    def pay(self, what: str) -> str:
+        time.sleep(0.03)
+        with self._till.open("a") as till:
+            till.write(f"{what}\n")
+        time.sleep(0.03)
+        return f"paid {what}"
+
+    def _wake(self, session_id):
+        for _ in range(self._random.choice([0, 1, 2]) if self._loses_wakes else 1):
+            with suppress(BlockingIOError):
+                self._wakes_in.send(session_id.encode(), socket.MSG_DONTWAIT)
+
+    def _work(self):
+        def serve():
+            while True:
+                with suppress(StoreError, AgentError):  # such as a lease that lapsed on a busy machine
+                    self._sessions.work(self._wakes_out.recv(100).decode())
+
+        signal.alarm(0)
+        parent = os.getppid()
+        for _ in range(THREADS):
+            threading.Thread(target=serve, daemon=True).start()
+        while os.getppid() == parent:
+            time.sleep(0.5)
+
+    def play(self, kills):
+        """Returns a count of what happened."""
+        self._till.touch()
+        self._wakes_in, self._wakes_out = socket.socketpair(type=socket.SOCK_DGRAM)
+        with self._wakes_in, self._wakes_out:
+            users, workers = Child(self._use), [Child(self._work) for _ in range(WORKERS)]
+            try:
+                until(self._till.read_text, seconds=PATIENCE)
+                for _ in range(kills):
+                    time.sleep(self._random.uniform(0.1, 0.7))
+                    _kill(workers.pop(self._random.randrange(WORKERS)))
+                    workers.append(Child(self._work))
+            finally:
+                self._is_over.value = True
+                try:
+                    happened = users.result()
+                finally:
+                    for worker in workers:
+                        _kill(worker)
+        return happened + Counter(kills=kills)
+
+    def _use(self):
+        signal.alarm(0)
+        with ThreadPoolExecutor(CONVERSATIONS) as pool:
+            chats = [pool.submit(self._chat, number) for number in range(CONVERSATIONS)]
+            while self._loses_wakes and not all(chat.done() for chat in chats):
+                time.sleep(0.5)
+                self._sessions.recover()
+        return sum((chat.result() for chat in chats), Counter())
+
+    def _chat(self, number):
+        """One user, who goes on to a new conversation now and then, so that a long soak keeps its pace."""
+        happened, rng = Counter(), random.Random(number)
+        for name in (f"chat-{number}-{each}" for each in count()):
+            # Prompts may join a run, and follow-ups may not. Mixed, they would not be answered in the order sent.
+            send = self._sessions.prompt if number % 2 else self._sessions.follow_up
+            sent, outcomes, events = [], [], []
+            while len(sent) < 10 and not (sent and self._is_over.value):
+                batch = [f"<{name} {len(sent) + each}>" for each in range(rng.randint(1, 3))]
+                tickets = [send(name, text, request_id=text) for text in batch]
+                if self._loses_wakes and number % 3 == 0:  # a watcher would wake it again, so this rests on `recover`
+                    until(lambda last=tickets[-1]: last.done, seconds=PATIENCE, pause=0.2)
+                events += self._sessions.watch(name, after=tickets[0], timeout=PATIENCE)
+                sent += batch
+                outcomes += map(_outcome, tickets)
+            happened += self._check(name, sent, outcomes, events)
+            if self._is_over.value:
+                return happened
+
+    def _check(self, name, sent, outcomes, events):
+        history, paid = self._sessions.history(name), Counter(self._till.read_text().splitlines())
+        answered = [text for text, outcome in zip(sent, outcomes, strict=True) if not isinstance(outcome, AgentError)]
+        asked, results = ([each.text for each in history if each.role == role] for role in ("user", "tool"))
+        assert asked == [text for text in sent if text in asked or text in answered]
+        assert all(paid[text] <= 1 for text in sent), "an effect happened twice"
+        assert all(paid[text] for text in sent if f"paid {text}" in results)
+        assert sum(paid[text] for text in sent) <= sum("did not run" not in each for each in results)
+
+        assert_balanced(events)
+        runs = [list(run) for _, run in groupby(events, lambda event: event.run_id)]
+        by_run = {outcome.run_id: outcome for outcome in outcomes}
+        assert [run[0].run_id for run in runs] == list(by_run)
+        for run, outcome in zip(runs, by_run.values(), strict=True):
+            assert [event for event in run if isinstance(event, RunEndEvent)] == run[-1:]
+            if not isinstance(outcome, AgentError):
+                assert text_seen(run) == "".join(each.text for each in outcome.messages if each.role == "assistant")
+                assert outcome.text == run[-1].response.text and outcome.text in [each.text for each in history]
+        return Counter(
+            {
+                "answered": len(answered),
+                "given up": len(sent) - len(answered),
+                "joined a run": len(sent) - len(runs),
+                "turns reset": sum(isinstance(event, TurnResetEvent) for event in events),
+                "calls that may have run": sum("may have run" in each for each in results),
+            }
+        )
+
+
+def _outcome(ticket):
+    try:
+        return take_response(ticket, 0)
+    except AgentError as error:  # by chance, three workers in a row may die on one message
+        assert "given up" in str(error), error
+        return error
+
+
+def _kill(worker):
+    os.kill(worker.pid, signal.SIGKILL)
+    worker.wait()
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--kills", type=int, default=300, help="on each store, with and without lost wakes")
+    kills = parser.parse_args().kills
+    logging.disable()
+    with start_postgres() as postgres:
+        for kind, loses_wakes in product([SQLiteStore, PostgresStore], [False, True]):
+            with tempfile.TemporaryDirectory() as folder:
+                address = f"{folder}/chat.db" if kind is SQLiteStore else postgres.new_database()
+                with kind(address) as store:
+                    happened = Kills(store, Path(folder), loses_wakes=loses_wakes).play(kills)
+            print(f"{kind.__name__}, {loses_wakes=}: {dict(happened)}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
