@@ -23,10 +23,10 @@ from .attempt import Attempt
 from .failures import refused_fields, to_error
 from .formats.request import Json, format_request, well_formed
 from .opaque import CALL_FIELDS, REASONING_FIELDS, SEALED_FIELDS, sources_of, with_opaque
-from .replies.reading import Reading, Source, read
+from .replies.reading import Reading, Responder, read
 
 OPAQUE_FIELDS = frozenset((*REASONING_FIELDS, *SEALED_FIELDS, *CALL_FIELDS))
-# In `Source.refuses`: the user's function failed on text that UTF-8 cannot hold.
+# In `Responder.refuses`: the user's function failed on text that UTF-8 cannot hold.
 _SURROGATES = "lone surrogates"
 
 # The library's own `llm_call` classes are handed the `Attempt` itself, so that they need not convert again what they
@@ -41,8 +41,8 @@ class PlainCall:
 
     attempt: Attempt
     request: Json
-    # Each wrapped client adds the reply that it returned, its source and its model.
-    answers: list[tuple[Any, Source, LLMModel]] = field(factory=list)
+    # Each wrapped client adds the reply that it returned, its responder and its model.
+    answers: list[tuple[Any, Responder, LLMModel]] = field(factory=list)
 
 
 # Set while the user's function, or the generator that it returned, is running.
@@ -70,10 +70,10 @@ def call_model(llm_call: Callable[..., Any], attempt: Attempt, place: str = "") 
     return (yield from call(llm_call, attempt, place))
 
 
-def as_llm_error(error: Exception, attempt: Attempt, source: Source) -> LLMError:
+def as_llm_error(error: Exception, attempt: Attempt, responder: Responder) -> LLMError:
     """What a failed call raises. After an abort, that is the signal's reason, whatever broke because of it."""
     raise_if_aborted(attempt.run.signal)
-    return error if isinstance(error, LLMError) else to_error(error, source.name, source.secrets)
+    return error if isinstance(error, LLMError) else to_error(error, responder.name, responder.secrets)
 
 
 def _call_plain(llm_call: Callable[..., Any], attempt: Attempt, place: str) -> Reading:
@@ -82,12 +82,12 @@ def _call_plain(llm_call: Callable[..., Any], attempt: Attempt, place: str) -> R
     key = (_call_plain, id(llm_call), place)
     if key not in attempt.memo:
         origin = f"callable{place} {attempt.model.id if attempt.model else ''}".strip()
-        attempt.memo[key] = with_run(llm_call, "llm_call"), Source("llm_call", origin)
+        attempt.memo[key] = with_run(llm_call, "llm_call"), Responder("llm_call", origin)
     function, own = attempt.memo[key]
     call = PlainCall(attempt, {})
     reply = None
 
-    def source() -> Source:
+    def responder() -> Responder:
         """Who answered: the wrapped client whose reply was passed on, or else the last one, or else the function."""
         if not call.answers:
             return own  # type: ignore[no-any-return]
@@ -98,35 +98,37 @@ def _call_plain(llm_call: Callable[..., Any], attempt: Attempt, place: str) -> R
 
     try:
         reply = _call_function(function, call, own)
-        return (yield from read(_StreamInCall(call, reply) if isinstance(reply, Iterator) else reply, attempt, source))
+        return (
+            yield from read(_StreamInCall(call, reply) if isinstance(reply, Iterator) else reply, attempt, responder)
+        )
     except Exception as error:
-        failure = as_llm_error(error, attempt, source())
+        failure = as_llm_error(error, attempt, responder())
     raise failure  # outside the handler, so that the server's unredacted words are not its context
 
 
-def _call_function(function: Callable[..., Any], call: PlainCall, source: Source) -> Any:
+def _call_function(function: Callable[..., Any], call: PlainCall, responder: Responder) -> Any:
     """Call the function. If it fails on lone surrogates or an opaque field of ours, call it once more without them."""
     attempt = call.attempt
     token = PLAIN_CALL.set(call)
     try:
-        call.request, sent = _plain_request(attempt, source)
+        call.request, sent = _plain_request(attempt, responder)
         try:
             return function(call.request, run=attempt.run)
         except UnicodeEncodeError:
-            if _SURROGATES in source.refuses or well_formed(text := to_json(call.request)) == text:
+            if _SURROGATES in responder.refuses or well_formed(text := to_json(call.request)) == text:
                 raise
-            source.refuses |= {_SURROGATES}
+            responder.refuses |= {_SURROGATES}
         except Exception as error:
-            if not sent or not (refused := refused_fields(as_llm_error(error, attempt, source), sent) & sent):
+            if not sent or not (refused := refused_fields(as_llm_error(error, attempt, responder), sent) & sent):
                 raise
-            source.refuses |= refused
-        call.request, _ = _plain_request(attempt, source)
+            responder.refuses |= refused
+        call.request, _ = _plain_request(attempt, responder)
         return function(call.request, run=attempt.run)
     finally:
         PLAIN_CALL.reset(token)
 
 
-def _plain_request(attempt: Attempt, source: Source) -> tuple[Json, set[str]]:
+def _plain_request(attempt: Attempt, responder: Responder) -> tuple[Json, set[str]]:
     """The request for a user's function, and the names of the opaque fields that we put into it."""
     given = attempt.request
     if given is None:
@@ -134,14 +136,14 @@ def _plain_request(attempt: Attempt, source: Source) -> tuple[Json, set[str]]:
     request = {**given, **copy.deepcopy(dict(attempt.options))} if attempt.options else copy.copy(given)
     sent: set[str] = set()
     # A server that refused one opaque field gets none.
-    wanted = not source.refuses & OPAQUE_FIELDS
+    wanted = not responder.refuses & OPAQUE_FIELDS
     if wanted and isinstance(entries := request.get("messages"), list):
         request["messages"] = entries = list(entries)
         for index, message in enumerate(sources_of(entries, attempt.messages)):
-            if isinstance(message, AssistantMessage) and message.origin == source.origin:
+            if isinstance(message, AssistantMessage) and message.origin == responder.origin:
                 entries[index] = with_opaque(entries[index], message)
                 sent.update(message.opaque, *(call.opaque for call in calls_of(message)))
-    if _SURROGATES in source.refuses:
+    if _SURROGATES in responder.refuses:
         request = from_json(well_formed(to_json(request)))
     return request, sent & OPAQUE_FIELDS
 

@@ -17,7 +17,7 @@ from .._base.jsonable import from_json, to_json
 from .._base.redaction import readable, redact
 from ..errors import Complaint, ContextOverflowError, LLMError, complaint_of, describe, with_complaint
 
-# In `Source.refuses`: the server takes only call ids of nine letters and digits, as Mistral does.
+# In `Responder.refuses`: the server takes only call ids of nine letters and digits, as Mistral does.
 SHORT_IDS = "short ids"
 
 # Only this much of an error's body is searched, which bounds the work of the patterns.

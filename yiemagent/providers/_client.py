@@ -10,11 +10,11 @@ from attrs import evolve
 from .._llm.attempt import Attempt
 from .._llm.calling import BUILT_IN_CALLS, PLAIN_CALL, as_llm_error, models_of
 from .._llm.failures import refused_fields
+from .._llm.formats.chat import ChatEncoder
 from .._llm.formats.encoder import Encoder, to_bytes
-from .._llm.formats.openai import OpenAIEncoder
 from .._llm.formats.request import Json
 from .._llm.replies.draft import Draft
-from .._llm.replies.reading import Reading, Source, read
+from .._llm.replies.reading import Reading, Responder, read
 from ..errors import LLMError
 from ..models import LLMModel, as_model
 from ..run import RunContext
@@ -24,12 +24,12 @@ class ChatClient(ABC):
     """The base of the built-in clients: it builds a request, has a subclass `_send` it, and reads the reply.
 
     The loop enters at `_call_model`, and user code at `__call__`. `address` names the server in errors and in the
-    origins of messages, so it holds no credentials. A subclass that has some sets `_source.secrets`,
+    origins of messages, so it holds no credentials. A subclass that has some sets `_responder.secrets`,
     which keeps them out of errors.
     """
 
     _api: ClassVar[str] = "openai"
-    _encoder: ClassVar[type[Encoder]] = OpenAIEncoder
+    _encoder: ClassVar[type[Encoder]] = ChatEncoder
 
     def __init__(
         self, model: LLMModel | str, address: str, *, stream: bool | None = False, options: Json | None = None
@@ -45,7 +45,7 @@ class ChatClient(ABC):
             except (TypeError, ValueError) as error:
                 raise TypeError(f"the option {name} goes into each request, so it must be JSON: {error}") from None
         self._address = address
-        self._source = Source(address, f"{address} {self.model.id}", self._api)
+        self._responder = Responder(address, f"{address} {self.model.id}", self._api)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.model.id!r}, at {self._address})"
@@ -71,28 +71,28 @@ class ChatClient(ABC):
             # such as a check of the prompt, and wants a whole reply.
             last = list(outer.request.get("messages") or ())[-1:]
             attempt.stream = outer.attempt.stream and any(entry in request["messages"] for entry in last)
-        source = self._source_for(attempt)
+        responder = self._responder_for(attempt)
         try:
-            reply = self._request(attempt, source)
+            reply = self._request(attempt, responder)
             if isinstance(reply, dict):
                 Draft().read_envelope(reply)  # raises for a failure that came as a 200
             if outer:
-                outer.answers.append((reply, source, attempt.model or self.model))
+                outer.answers.append((reply, responder, attempt.model or self.model))
             return reply
         except Exception as error:
-            failure = as_llm_error(error, attempt, source)
+            failure = as_llm_error(error, attempt, responder)
         raise failure  # outside the handler, so that the server's unredacted words are not its context
 
     def _call_model(self, attempt: Attempt, place: str) -> Reading:
         """Do the work of `call_model` for this client."""
-        source = self._source_for(attempt)
+        responder = self._responder_for(attempt)
         try:
-            return (yield from read(self._request(attempt, source), attempt, lambda: source))
+            return (yield from read(self._request(attempt, responder), attempt, lambda: responder))
         except Exception as error:
-            failure = as_llm_error(error, attempt, source)
+            failure = as_llm_error(error, attempt, responder)
         raise failure  # outside the handler, so that the server's unredacted words are not its context
 
-    def _source_for(self, attempt: Attempt) -> Source:
+    def _responder_for(self, attempt: Attempt) -> Responder:
         """Who will answer this attempt. It also sets `attempt.model`, whose prices apply.
 
         A run's options may name another model than the client's, to which nothing that we know of ours applies.
@@ -102,19 +102,19 @@ class ChatClient(ABC):
         # The agent's `model=` fills in for a client that was given a bare name.
         if attempt.model is None or own.cost is not None or own is not self.model:
             attempt.model = own
-        return self._source if own is self.model else evolve(self._source, origin=f"{self._address} {name}")
+        return self._responder if own is self.model else evolve(self._responder, origin=f"{self._address} {name}")
 
-    def _request(self, attempt: Attempt, source: Source) -> Any:
+    def _request(self, attempt: Attempt, responder: Responder) -> Any:
         """Send the request. If the server calls an optional field unsupported, send it once more without that field."""
-        body, stream, sent = self._encode(attempt, source.origin, source.refuses)
+        body, stream, sent = self._encode(attempt, responder.origin, responder.refuses)
         try:
             return self._send(body, attempt.run, stream)
         except LLMError as error:
-            if (refused := refused_fields(error, sent)) <= source.refuses:
+            if (refused := refused_fields(error, sent)) <= responder.refuses:
                 raise
-        reply = self._send(self._encode(attempt, source.origin, source.refuses | refused)[0], attempt.run, stream)
+        reply = self._send(self._encode(attempt, responder.origin, responder.refuses | refused)[0], attempt.run, stream)
         # Remembered only now that leaving them out has helped.
-        source.refuses |= refused
+        responder.refuses |= refused
         return reply
 
     def _encode(self, attempt: Attempt, origin: str, refuses: frozenset[str]) -> tuple[bytes, bool, set[str]]:

@@ -69,7 +69,7 @@ class HttpChatClient(ChatClient):
         # Any header that the user gave may be a credential. Its last word leaves out a scheme such as "Bearer".
         private = [value.rpartition(" ")[2] for value in (own.get("authorization", ""), *given.values())]
         super().__init__(model, self._endpoint.name, stream=stream, options=options)
-        self._source.secrets = (key, *private, *self._endpoint.secrets)
+        self._responder.secrets = (key, *private, *self._endpoint.secrets)
 
     @abstractmethod
     def _path(self, base: str) -> str:
@@ -146,7 +146,7 @@ class HttpChatClient(ChatClient):
             advice = " If the model needs longer, raise the client's timeout." if too_slow else ""
             problem = LLMError(f"{error}{advice}", retryable=error.transient)
         except (BadReply, ReportedFailure) as error:
-            problem = to_error(error, self._address, self._source.secrets)
+            problem = to_error(error, self._address, self._responder.secrets)
         raise problem  # outside the handler, so that the server's unredacted words are not its context
 
     def _key_advice(self) -> str:
@@ -163,4 +163,4 @@ class HttpChatClient(ChatClient):
         advice = ""
         if reply.status == 401 or (reply.status == 403 and not self._has_key):
             advice = f"{'The key was refused' if self._has_key else 'No key was sent'}. {self._key_advice()}"
-        return failure(reply.status, reply.headers, body, self._address, self._source.secrets, advice)
+        return failure(reply.status, reply.headers, body, self._address, self._responder.secrets, advice)

@@ -8,7 +8,7 @@ from .._base.jsonable import from_json
 from .._http.endpoint import HttpError
 from .._http.sse import EventTooLargeError, ServerEvent, SSEParser
 from .._llm.failures import BadReply, ReportedFailure
-from .._llm.replies.stream import ends_reply
+from .._llm.formats.chat_stream import ends_reply
 
 # What gateways send as an event's data to keep a quiet connection open.
 _KEEP_ALIVE = re.compile(r"(?i)ping|keep-?alive|null|: .*")

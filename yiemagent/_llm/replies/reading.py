@@ -17,13 +17,13 @@ from ...messages import AssistantMessage, calls_of
 from ...run import raise_if_aborted
 from ..attempt import Attempt
 from ..failures import BadReply
+from ..formats.chat_reply import read_reply
+from ..formats.chat_stream import order_calls, read_chunk
 from ..opaque import REASONING_FIELDS
 from .arguments import read_arguments, read_name
 from .draft import CUT_OFF, Choice, Draft, DraftCall
 from .opaque_pieces import join_opaque
-from .stream import order_calls, read_chunk
 from .think_tags import Delta, TextReader
-from .whole import read_reply
 
 # A reply being read: it yields deltas, and returns the message.
 Reading = Generator[Delta, None, AssistantMessage]
@@ -39,7 +39,7 @@ _WHY_NOT_RUN = {
 
 
 @define
-class Source:
+class Responder:
     """The server and model that answer, and what their replies have taught us about them.
 
     Threads share one without a lock. Each write replaces a whole value, and a lost one is only learnt again.
@@ -56,10 +56,10 @@ class Source:
     begins_in_thought: bool = False
 
 
-def read(reply: Any, attempt: Attempt, source: Callable[[], Source]) -> Reading:
+def read(reply: Any, attempt: Attempt, responder: Callable[[], Responder]) -> Reading:
     """Read a whole reply or a stream of chunks, and close the stream. Sets `attempt.usage`, also if it fails.
 
-    `source` is a function because a user's generator chooses its client only once it is being read.
+    `responder` is a function because a user's generator chooses its client only once it is being read.
     """
     draft = Draft()
     reader = message = None
@@ -74,13 +74,13 @@ def read(reply: Any, attempt: Attempt, source: Callable[[], Source]) -> Reading:
             for chunk in reply:
                 raise_if_aborted(attempt.run.signal)
                 read_chunk(chunk, draft)
-                reader = reader or _text_reader(attempt, source())
+                reader = reader or _text_reader(attempt, responder())
                 for delta in _take_unread(draft, reader):
                     yield delta
                     raise_if_aborted(attempt.run.signal)
         raise_if_aborted(attempt.run.signal)
-        reader = reader or _text_reader(attempt, source())
-        message = _to_message(draft, reader, attempt, source())
+        reader = reader or _text_reader(attempt, responder())
+        message = _to_message(draft, reader, attempt, responder())
     finally:
         attempt.usage = message.usage if message else draft.usage()
         if isinstance(reply, Iterator) or inspect.iscoroutine(reply):
@@ -98,9 +98,9 @@ def _close(stream: Any) -> None:
         log.exception("Could not close the model's stream")
 
 
-def _text_reader(attempt: Attempt, source: Source) -> TextReader:
+def _text_reader(attempt: Attempt, responder: Responder) -> TextReader:
     tools = attempt.tools if attempt.read_leaked_calls and attempt.options.get("tool_choice") != "none" else {}
-    return TextReader(tools, lambda: not attempt.shown, hold=source.begins_in_thought)
+    return TextReader(tools, lambda: not attempt.shown, hold=responder.begins_in_thought)
 
 
 def _take_unread(draft: Draft, reader: TextReader) -> list[Delta]:
@@ -168,7 +168,7 @@ def _stop_reason(choice: Choice) -> str:
     return "end_turn"
 
 
-def _to_message(draft: Draft, reader: TextReader, attempt: Attempt, source: Source) -> AssistantMessage:
+def _to_message(draft: Draft, reader: TextReader, attempt: Attempt, responder: Responder) -> AssistantMessage:
     """Finish the draft as a message. Raises `BadReply` if it has neither text nor calls."""
     choice = _one_choice(draft, attempt)
     stop_reason = _stop_reason(choice)
@@ -185,13 +185,13 @@ def _to_message(draft: Draft, reader: TextReader, attempt: Attempt, source: Sour
         raise _empty_reply_error(stop_reason, reasoning)
     # A reply that was cut off may have ended before its `</think>`, and so teaches nothing.
     if stop_reason != "length":
-        source.begins_in_thought = reader.began_in_thought
+        responder.begins_in_thought = reader.began_in_thought
     content = [part for part in (messages.ReasoningContent(reasoning), messages.TextContent(text)) if part.text]
     opaque = join_opaque(choice, streamed=draft.streamed)
     if not calls and not (attempt.messages and isinstance(attempt.messages[-1], messages.ToolResultMessage)):
         # Plain reasoning is wanted back only from exchanges with calls. Elsewhere it would just fill the window.
         opaque = {name: value for name, value in opaque.items() if name not in REASONING_FIELDS}
-    facts: dict[str, Any] = {"api": source.api, "usage": draft.usage(), "origin": source.origin, "opaque": opaque}
+    facts: dict[str, Any] = {"api": responder.api, "usage": draft.usage(), "origin": responder.origin, "opaque": opaque}
     if attempt.model:
         facts |= {"provider": attempt.model.provider, "model": attempt.model.id}
     facts |= draft.labels  # what the server says of itself counts for more

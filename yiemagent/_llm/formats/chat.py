@@ -19,7 +19,7 @@ _OPAQUE = frozenset((*REASONING_FIELDS, *SEALED_FIELDS))
 _BRIDGE = {"role": "assistant", "content": "Noted."}
 
 
-class OpenAIEncoder(Encoder):
+class ChatEncoder(Encoder):
     """The encoder for chat completions.
 
     A tool's message cannot hold images in this API, so they wait and go into a user message after the last result.

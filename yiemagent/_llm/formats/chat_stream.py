@@ -8,9 +8,9 @@ weigh all three, and whether the arguments so far are a whole object.
 from operator import attrgetter
 from typing import Any
 
-from ..formats.request import Json
-from .draft import Choice, Draft, DraftCall, Fragments, as_dict, as_list, as_text
-from .whole import open_envelope, read_block, read_call, read_finish, read_words
+from ..replies.draft import Choice, Draft, DraftCall, Fragments, as_dict, as_list, as_text
+from .chat_reply import open_envelope, read_block, read_call, read_finish, read_words
+from .request import Json
 
 _ANTHROPIC_EVENTS = ("message_", "content_block_", "ping")
 _NOT_YET = (None, "", "null")

@@ -4,9 +4,19 @@ from typing import Any
 
 from ..._base.jsonable import to_jsonable
 from ..failures import BadReply, ReportedFailure
-from ..formats.request import Json
 from ..opaque import CALL_FIELDS, REASONING_FIELDS, SEALED_FIELDS
-from .draft import CUT_OFF, USUAL_FINISHES, Choice, Draft, DraftCall, as_dict, as_list, as_text, dump_sdk_object
+from ..replies.draft import (
+    CUT_OFF,
+    USUAL_FINISHES,
+    Choice,
+    Draft,
+    DraftCall,
+    as_dict,
+    as_list,
+    as_text,
+    dump_sdk_object,
+)
+from .request import Json
 
 _MESSAGE_KEYS = ("content", "tool_calls", "function_call", "refusal")
 
