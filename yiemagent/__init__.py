@@ -50,6 +50,7 @@ from .messages import (
     AgentToolCall,
     AssistantMessage,
     AssistantMessageToolCall,
+    FileContent,
     ImageContent,
     Message,
     ReasoningContent,
@@ -58,8 +59,8 @@ from .messages import (
     UserMessage,
 )
 from .models import LLMModel, LLMUsage, ModelCost
-from .providers import AnthropicMessages, Fallback, OpenAIChat
-from .results import AgentToolResult, PendingCall, Response
+from .providers import AnthropicMessages, Fallback, OpenAIChat, OpenAIResponses
+from .results import AgentToolResult, PendingCall, Response, Source
 from .run import AbortSignal, RunContext
 from .tools.definition import AgentTool, tool
 from .tools.outcomes import (
@@ -83,10 +84,10 @@ __all__ = [  # noqa: RUF022 (by topic)
     # What a turn sends
     "AgentState", "AgentContext", "prepare_context", "format_msg_for_llm",
     # Models
-    "OpenAIChat", "AnthropicMessages", "Fallback", "LLMModel", "LLMUsage", "ModelCost",
+    "OpenAIChat", "OpenAIResponses", "AnthropicMessages", "Fallback", "LLMModel", "LLMUsage", "ModelCost", "Source",
     # Messages
     "Message", "UserMessage", "AssistantMessage", "AssistantMessageToolCall", "ToolResultMessage", "AgentToolCall",
-    "TextContent", "ReasoningContent", "ImageContent", "dump_messages", "load_messages",
+    "TextContent", "ReasoningContent", "ImageContent", "FileContent", "dump_messages", "load_messages",
     # Tools and their hooks
     "tool", "AgentTool", "AgentToolResult", "BeforeToolCallContext", "BeforeToolCallResult", "AfterToolCallContext",
     "PreparedToolCall", "ImmediateOutcome", "ExecutedOutcome", "FinalizedOutcome", "AgentToolCallBatch",

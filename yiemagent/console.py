@@ -43,7 +43,8 @@ class ConsoleSink:
 def _describe(event: events.Event) -> str | None:
     match event:
         case events.TurnEndEvent():
-            return f"turn {event.turn} {event.model}".rstrip() + f": {_spent(event.usage, event.cost)}"
+            what = f"turn {event.turn}" if event.turn else "summary"
+            return f"{what} {event.model}".rstrip() + f": {_spent(event.usage, event.cost)}"
         case events.ToolExecStartEvent():
             return f"  -> {event.tool_name} {to_json(event.arguments)}"
         case events.ToolExecUpdateEvent():

@@ -22,6 +22,8 @@ class Complaint:
     text: str = ""  # with secrets removed, and not cut short as the error's message is
     window: int | None = None  # the size of its window in tokens, if it named that
     tokens: int | None = None  # the size of the request in tokens, if it named that
+    cut_off: bool = False  # the reply reached a token limit before it gave any answer
+    for_media: bool = False  # the request was too large because of images or files, and not of its text
 
 
 class LLMError(AgentError):
@@ -40,6 +42,10 @@ class LLMError(AgentError):
 
 class ContextOverflowError(LLMError):
     """The request does not fit the model's window."""
+
+
+class OptionError(LLMError, ValueError):
+    """A run's options hold something that must not go into a request."""
 
 
 E = TypeVar("E", bound=LLMError)

@@ -71,7 +71,10 @@ class RunEndEvent(Event):
 
 @frozen
 class TurnStartEvent(Event):
-    """The model is about to be asked. `turn` counts from 1, and `message_count` is the history's length."""
+    """The model is about to be asked. `message_count` is the history's length.
+
+    `turn` counts from 1. It is 0 for a call that writes a summary, which sends no text.
+    """
 
     turn: int = 1
     message_count: int = 0
@@ -143,7 +146,10 @@ class RetryEvent(Event):
 
 @frozen
 class ErrorEvent(Event):
-    """Something failed: the run, if `RunEndEvent` follows with the same error, or else a tool server."""
+    """Something failed: the run, if `RunEndEvent` follows with the same error.
+
+    Otherwise the run goes on without something, such as a tool server, or an image that the model's server refused.
+    """
 
     error: AgentError
 

@@ -18,10 +18,15 @@ from .messages import AgentToolCall, Content, Message, calls_of, sealed, sealed_
 
 MessageLike = Message | Mapping[str, Any]
 
-_DATA_URL = re.compile(r"data:(image/[\w.+-]+)(?:;[\w-]+=[^;,]*)*;base64,([A-Za-z0-9+/=\s_-]+)", re.IGNORECASE)
-_BLOCKS = {"text": messages.TextContent, "reasoning": messages.ReasoningContent, "image": messages.ImageContent}
+_DATA_URL = re.compile(r"data:([\w.+-]+/[\w.+-]+)(?:;[\w-]+=[^;,]*)*;base64,([A-Za-z0-9+/=\s_-]+)", re.IGNORECASE)
+_BLOCKS = {
+    "text": messages.TextContent,
+    "reasoning": messages.ReasoningContent,
+    "image": messages.ImageContent,
+    "file": messages.FileContent,
+}
 _ROLES = {"user": messages.UserMessage, "assistant": messages.AssistantMessage, "tool": messages.ToolResultMessage}
-
+_SYSTEM_ROLES = ("system", "developer")
 
 FREE_FORM = (Any, dict[str, Any])
 
@@ -68,14 +73,19 @@ def to_user_message(message: str | MessageLike) -> messages.UserMessage:
     """A sealed copy of what a caller sent."""
     if not isinstance(message, str | messages.UserMessage | Mapping):
         raise TypeError(f"a message is a string, an OpenAI user dict or a UserMessage, not {type(message).__name__}")
+    if isinstance(message, Mapping) and message.get("role") in _SYSTEM_ROLES:
+        raise ValueError(f"only a user's message can be sent, not one whose role is {message['role']!r}")
     result = sealed(messages.UserMessage(message)) if isinstance(message, str) else to_message(message)
     if not isinstance(result, messages.UserMessage):
         raise ValueError(f"only a user's message can be sent, not one whose role is {result.role!r}")
-    parts = [each.data or each.url or "" if each.type == "image" else each.text for each in result.content]
+    parts = [
+        each.data or each.url or "" if each.type == "image" or each.type == "file" else each.text
+        for each in result.content
+    ]
     if (size := sum(map(len, parts))) > MAX_MESSAGE_CHARS:
         raise LimitError(f"The message has {size:,} characters, and the limit is {MAX_MESSAGE_CHARS:,}. Send less.")
     if all(not part or part.isspace() for part in parts):
-        raise ValueError("the message is empty; send some text or an image")
+        raise ValueError("the message is empty; send some text, an image or a file")
     return result
 
 
@@ -86,6 +96,10 @@ def to_message(message: MessageLike) -> Message:
     if not isinstance(message, Mapping):
         raise TypeError(f"expected a message object or an OpenAI dict, not {type(message).__name__}")
     role = message.get("role")
+    if role in _SYSTEM_ROLES:
+        # Many servers take a system message only at the start, so a later one stays in place as a user's, marked.
+        text = messages.text_of(read_content(message.get("content")))
+        return sealed(messages.UserMessage(f"[System message]\n{text}", metadata={"role": role}))
     if role not in ("user", "assistant", "tool"):
         raise ValueError(f"a message's role must be 'user', 'assistant' or 'tool', not {role!r}")
     if "timestamp" in message and "metadata" in message:
@@ -112,17 +126,32 @@ def read_content(content: Any) -> tuple[Content, ...]:
 
 def _read_part(part: Any) -> Content:
     match part:
-        case messages.TextContent() | messages.ImageContent():
+        case messages.TextContent() | messages.ImageContent() | messages.FileContent():
             return part
         case str(text) | {"type": "text", "text": str(text)}:
             return messages.TextContent(text)
         case {"type": "image_url", "image_url": {"url": str(url)} | str(url)}:
-            if found := _DATA_URL.fullmatch(url):
+            if (found := _DATA_URL.fullmatch(url)) and found[1].lower().startswith("image/"):
                 return messages.ImageContent("".join(found[2].split()), found[1])
             if url.lower().startswith(("http://", "https://")):
                 return messages.ImageContent(url=url)
             raise ValueError(f"an image's url is http(s)://... or data:image/...;base64,..., not {url[:60]!r}")
-    raise ValueError(f"a content part is text or an image_url, not {part!r:.120}")
+        case {"type": "file", "file": Mapping() as file}:
+            return _read_file(file)
+    raise ValueError(f"a content part is text, an image_url or a file, not {part!r:.120}")
+
+
+def _read_file(file: Mapping[str, Any]) -> messages.FileContent:
+    given, filename = file.get("file_data") or file.get("file_url"), file.get("filename")
+    if not isinstance(given, str):
+        raise ValueError("a file part needs file_data; a file_id would mean nothing to any other provider")
+    if found := _DATA_URL.fullmatch(given):
+        return messages.FileContent("".join(found[2].split()), found[1], filename=filename)
+    if given.startswith("JVBERi"):  # "%PDF" in bare base64, which OpenAI's own types describe
+        return messages.FileContent(given, "application/pdf", filename=filename)
+    if given.lower().startswith(("http://", "https://")):
+        return messages.FileContent(url=given, filename=filename)
+    raise ValueError(f"a file's file_data is data:TYPE;base64,... or http(s)://..., not {given[:60]!r}")
 
 
 def _read_call(call: Any) -> AgentToolCall:

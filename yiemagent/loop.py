@@ -11,7 +11,9 @@ from typing import Any
 from attrs import evolve
 
 from ._llm.attempt import Attempt
+from ._llm.formats.options import output_limit
 from ._llm.formats.request import format_request
+from ._llm.replies.draft import PAUSED
 from ._run.answers import Answers
 from ._run.batch import Batch
 from ._run.conversation import error_result
@@ -25,7 +27,7 @@ from .errors import LimitError
 from .events import RunStartEvent, TextDeltaEvent, TurnEndEvent, TurnStartEvent
 from .history import paired, to_message
 from .limits import MAX_BATCH_CALLS
-from .messages import AssistantMessage, Message, calls_of, sealed
+from .messages import AssistantMessage, Message, UserMessage, calls_of, kept_of, sealed
 from .results import Response
 from .run import abort_reason, raise_if_aborted
 from .tools._lifecycle import CallSite
@@ -56,7 +58,7 @@ class Run:
         self._events = state.events
         self._options = given.options
         self._answers = Answers(None, state.signal)  # until `_begin` knows the run's `output_type`
-        reply_tokens = given.options.get("max_tokens") or given.options.get("max_completion_tokens")
+        reply_tokens = output_limit(given.options)
         self._window = Window(state.conversation.state.window, self._settings.model, reply_tokens)
         self._encoded: dict[object, Any] = {}  # where a client keeps the messages that it has converted in this run
 
@@ -102,13 +104,21 @@ class Run:
         state = self._state
         raise_if_aborted(state.signal)
         state.check_limits()
-        if state.turns and not self._answers.correction and (prompts := self._take_prompts()):
+        may_be_steered = state.turns and not self._answers.correction and not _is_paused(state.messages[-1])
+        if may_be_steered and (prompts := self._take_prompts()):
             state.stage(*prompts)
         context = self._prepare_context()
         state.turns += 1
         reply = yield from self._ask_model(context, state.turns)
         self._drop_tool_choice()
+        if _is_paused(reply):  # the provider goes on with its own tools once it is sent this reply
+            state.commit(messages=(reply,))
+            self._answers.correction = ()
+            return None
         if not (calls := calls_of(reply)):
+            is_silent = not reply.text.strip() and not kept_of(reply).get("hosted")
+            if is_silent and self._answers.silence(state.messages) == "is a reply":
+                return self._answers.read_silence(reply, state.messages)
             return self._answers.read_text(reply)
         if len(calls) > MAX_BATCH_CALLS:
             raise LimitError(f"The model asked for {len(calls)} calls at once; the limit is {MAX_BATCH_CALLS}.")
@@ -141,7 +151,8 @@ class Run:
         try:
             yield
             reply = yield from turn.drive()
-            self._window.replied(reply.usage.input_tokens)
+            # The provider's own tools add to the input, so that count says nothing of the request's size.
+            self._window.replied(0 if kept_of(reply).get("hosted") else reply.usage.input_tokens)
             self._state.window = self._window.facts_to_keep()
             model, stop_reason = reply.model or model, reply.stop_reason
             return reply
@@ -166,6 +177,16 @@ class Run:
             stream=self._events.streaming,
             read_leaked_calls=settings.read_leaked_calls,
             memo=self._encoded,
+            new_messages=self._new_messages(),
+            answer_tool=self._answers.answer_tool(),
+            silence=self._answers.silence(self._state.messages),
+        )
+
+    def _new_messages(self) -> tuple[Message, ...]:
+        """The users' messages that this run has brought."""
+        history = self._state.conversation.state
+        return tuple(
+            each for each in history.since(self._state.first) + history.staged if isinstance(each, UserMessage)
         )
 
     def _run_batch(
@@ -195,6 +216,10 @@ class Run:
     def _say(self, text: str) -> None:
         if text:
             self._events.emit(TextDeltaEvent(text, **self._events.ids))
+
+
+def _is_paused(message: Message) -> bool:
+    return isinstance(message, AssistantMessage) and message.stop_reason == PAUSED
 
 
 def _with_calls_paired(context: object, history: tuple[Message, ...]) -> AgentContext:

@@ -11,7 +11,7 @@ from typing import Any, Literal, Self, TypeAlias, TypeVar
 from attrs import Attribute, evolve, field, frozen
 from attrs.validators import instance_of
 
-from ._base.added import IGNORABLE, loads_old_pickles
+from ._base.added import ESSENTIAL, IGNORABLE, loads_old_pickles
 from ._base.sealed import seal, sealable
 from .approvals import Decision
 from .models import NO_USAGE, LLMUsage
@@ -59,13 +59,60 @@ class ImageContent:
     def from_file(cls, path: str | os.PathLike[str]) -> Self:
         """Read a PNG, JPEG, GIF or WebP file. Its first bytes give the type, as names are often wrong."""
         raw = Path(path).read_bytes()
-        for kind, signature in _IMAGE_SIGNATURES.items():
-            if re.match(signature, raw, re.DOTALL):
-                return cls(base64.b64encode(raw).decode(), f"image/{kind}")
+        if mime_type := image_type(raw):
+            return cls(base64.b64encode(raw).decode(), mime_type)
         raise ValueError(f"{os.fspath(path)} is not a PNG, JPEG, GIF or WebP image; convert it to one of those")
 
 
-Content: TypeAlias = TextContent | ReasoningContent | ImageContent
+def image_type(start: bytes) -> str | None:
+    """The MIME type of an image that begins with these bytes, if it is one that models take."""
+    found = (kind for kind, signature in _IMAGE_SIGNATURES.items() if re.match(signature, start, re.DOTALL))
+    return next((f"image/{kind}" for kind in found), None)
+
+
+@frozen
+class FileContent:
+    """A PDF or a text file: base64 `data` with its `mime_type`, or a `url` that the model's server fetches."""
+
+    data: str | None = field(default=None, repr=lambda data: f"<{len(data or '')} characters>", metadata=ESSENTIAL)
+    mime_type: str | None = field(default=None, metadata=ESSENTIAL)
+    url: str | None = field(default=None, metadata=ESSENTIAL)
+    filename: str | None = field(default=None, kw_only=True, metadata=ESSENTIAL)
+    type: Literal["file"] = field(default="file", kw_only=True, repr=False, validator=_fixed)
+
+    def __attrs_post_init__(self) -> None:
+        if not all(isinstance(part, str | None) for part in (self.data, self.mime_type, self.url, self.filename)):
+            raise TypeError(
+                "a file's data (base64), mime_type, url and filename are strings; see FileContent.from_file"
+            )
+        if bool(self.url) == bool(self.data) or (self.data and not self.mime_type):
+            raise ValueError("a file needs either data and mime_type, or a url")
+        if self.url and not self.url.lower().startswith(("http://", "https://")):
+            raise ValueError("a file's url is http(s)://...; for a file on this machine, use FileContent.from_file")
+        try:
+            base64.b64decode("".join((self.data or "").split()), validate=True)
+        except ValueError:
+            raise ValueError("a file's data must be base64; see FileContent.from_file") from None
+
+    @classmethod
+    def from_file(cls, path: str | os.PathLike[str]) -> Self:
+        """Read a PDF, or a text file in UTF-8."""
+        raw = Path(path).read_bytes()
+        is_pdf = raw.startswith(b"%PDF-")
+        if not is_pdf and not _is_text(raw):
+            raise ValueError(f"{os.fspath(path)} is empty, or is neither a PDF nor text in UTF-8")
+        mime_type = "application/pdf" if is_pdf else "text/plain"
+        return cls(base64.b64encode(raw).decode(), mime_type, filename=Path(path).name)
+
+
+def _is_text(raw: bytes) -> bool:
+    try:
+        return bool(raw.decode()) and b"\0" not in raw
+    except UnicodeDecodeError:
+        return False
+
+
+Content: TypeAlias = TextContent | ReasoningContent | ImageContent | FileContent
 
 
 def to_content(content: str | Content | Iterable[str | Content]) -> tuple[Content, ...]:
@@ -75,7 +122,7 @@ def to_content(content: str | Content | Iterable[str | Content]) -> tuple[Conten
 
 def _to_block(part: object) -> Content:
     if not isinstance(part, str | Content):
-        raise TypeError(f"content is text, TextContent or ImageContent, not {type(part).__name__}")
+        raise TypeError(f"content is text, TextContent, ImageContent or FileContent, not {type(part).__name__}")
     return TextContent(part) if isinstance(part, str) else part
 
 
@@ -140,7 +187,8 @@ class UserMessage(HasText):
     role: Literal["user"] = field(default="user", kw_only=True, repr=False, validator=_fixed)
 
 
-@sealable("metadata", "opaque")
+@loads_old_pickles
+@sealable("metadata", "opaque", "_kept")
 @frozen
 class AssistantMessage(HasText):
     content: tuple[Content, ...] = field(default=(), converter=to_content)
@@ -155,9 +203,16 @@ class AssistantMessage(HasText):
     # `opaque`, here and on the calls, holds what the provider wants back. It goes only to the model named by `origin`.
     origin: str = field(default="", kw_only=True, repr=False)
     opaque: dict[str, Any] = field(factory=dict, kw_only=True, repr=False)
+    # What else was kept of the reply as it came: see `_llm/kept.py`.
+    _kept: dict[str, Any] = field(factory=dict, kw_only=True, repr=False, alias="_kept", metadata=IGNORABLE)
     role: Literal["assistant"] = field(default="assistant", kw_only=True, repr=False, validator=_fixed)
 
 
+def kept_of(message: AssistantMessage) -> dict[str, Any]:
+    return message._kept
+
+
+@loads_old_pickles
 @frozen
 class AssistantMessageToolCall(AssistantMessage):
     stop_reason: str = "tool_calls"
@@ -199,6 +254,7 @@ def sealed(message: M) -> M:
         seal(message, "details")
     elif isinstance(message, AssistantMessage):
         seal(message, "opaque")
+        seal(message, "_kept")
         for call in calls_of(message):
             seal(call, "arguments")
             seal(call, "opaque")

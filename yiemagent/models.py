@@ -6,19 +6,22 @@ from typing import Any, TypeVar
 from attrs import field, fields_dict, frozen
 from attrs.validators import ge, gt, instance_of, optional
 
+from ._base.added import IGNORABLE, loads_old_pickles
 from ._base.sealed import seal, sealable
 
 T = TypeVar("T")
 
 
+@loads_old_pickles
 @frozen
 class LLMUsage:
-    """Token counts. `input_tokens` includes those read from and written to the cache."""
+    """Token counts. `input_tokens` includes those read from and written to the cache, and `output_tokens` reasoning."""
 
     input_tokens: int = 0
     output_tokens: int = 0
     cache_read_tokens: int = 0
     cache_write_tokens: int = 0
+    reasoning_tokens: int = field(default=0, kw_only=True, metadata=IGNORABLE)
 
     def __add__(self, other: "LLMUsage") -> "LLMUsage":
         return LLMUsage(**{name: getattr(self, name) + getattr(other, name) for name in fields_dict(LLMUsage)})

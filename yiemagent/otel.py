@@ -13,6 +13,7 @@ except ImportError as error:
 from . import events
 from ._base.jsonable import to_json
 from ._base.sinks import ignores_text
+from ._llm.calling import provider_of
 from ._run.state import state_of
 from .errors import AgentError
 from .events import Event
@@ -126,8 +127,10 @@ def _inside(span: trace.Span) -> Iterator[None]:
 
 
 def _provider(run: RunContext | None) -> Attributes:
-    state = state_of(run)
-    return {"gen_ai.provider.name": state.settings.model.provider} if state and state.settings.model else {}
+    if (state := state_of(run)) is None:
+        return {}
+    model = state.settings.model
+    return {"gen_ai.provider.name": (model and model.provider) or provider_of(state.settings.llm_call)}
 
 
 def _ending(stop_reason: str | None, usage: LLMUsage) -> Attributes:
@@ -137,6 +140,9 @@ def _ending(stop_reason: str | None, usage: LLMUsage) -> Attributes:
         "gen_ai.usage.input_tokens": usage.input_tokens,
         "gen_ai.usage.output_tokens": usage.output_tokens,
         "gen_ai.usage.cache_read.input_tokens": usage.cache_read_tokens or None,
+        "gen_ai.usage.reasoning.output_tokens": usage.reasoning_tokens or None,
+        "gen_ai.usage.cache_write.input_tokens": usage.cache_write_tokens or None,
+        # The same, under the name that the conventions had before.
         "gen_ai.usage.cache_creation.input_tokens": usage.cache_write_tokens or None,
     }
 

@@ -9,7 +9,7 @@ from attrs.validators import ge, instance_of, optional
 
 from ._base.added import IGNORABLE, loads_old_pickles
 from ._base.jsonable import to_json
-from .messages import AgentToolCall, Content, HasText, Message, TextContent, to_content
+from .messages import AgentToolCall, AssistantMessage, Content, HasText, Message, TextContent, kept_of, to_content
 from .models import NO_USAGE, LLMUsage
 
 if TYPE_CHECKING:
@@ -69,6 +69,14 @@ class PendingCall:
     since: datetime | None = field(default=None, kw_only=True, metadata=IGNORABLE)  # when the call began to wait
 
 
+@frozen
+class Source:
+    """What a model cited. A file of the provider's own has a `title`, and an empty `url`."""
+
+    url: str
+    title: str = ""
+
+
 class Response(dict[str, Any], Generic[Output]):
     """A run's answer: an assistant message as a plain dict, with the facts of the run as attributes."""
 
@@ -95,3 +103,9 @@ class Response(dict[str, Any], Generic[Output]):
         self.pending = tuple(pending)
         self.replayed = replayed
         self.output: Output = output
+
+    @property
+    def sources(self) -> tuple[Source, ...]:
+        """One for each citation in the run's replies, in order."""
+        replies = [message for message in self.messages if isinstance(message, AssistantMessage)]
+        return tuple(Source(url, title) for reply in replies for url, title in kept_of(reply).get("sources", ()))

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from yiemagent import OpenAIChat
+from yiemagent import OpenAIChat, OpenAIResponses
 from yiemagent.testing import tool_call
 
 SYSTEM_PROMPT = (
@@ -21,7 +21,8 @@ def real_model() -> Callable[..., Any] | None:
     name = os.environ.get("OPENAI_MODEL", "").strip()
     if has_server and name:
         print(f"Model: {name}")
-        return OpenAIChat(name)
+        # OpenAI's own models take tools through the Responses API, and other servers speak chat completions.
+        return OpenAIChat(name) if os.environ.get("OPENAI_BASE_URL", "").strip() else OpenAIResponses(name)
     missing = [] if has_server else ["OPENAI_BASE_URL or OPENAI_API_KEY"]
     missing += [] if name else ["OPENAI_MODEL to a model's name"]
     print(f"Model: a scripted stand-in, not a real model. For a real one, set {', and '.join(missing)}.")

@@ -134,7 +134,10 @@ class Endpoint:
             response = session.send(
                 prepared, stream=True, allow_redirects=False, timeout=request_socket.check().time_left()
             )
-            return Reply(self, response, request_socket, max_bytes)
+            reply = Reply(self, response, request_socket, max_bytes)
+            ours = {*session.headers.values(), *(headers or {}).values(), str(len(body or b""))}
+            reply.signed_with = [str(each).rpartition(" ")[2] for each in prepared.headers.values() if each not in ours]
+            return reply
         except BaseException as error:
             request_socket.close()
             if not isinstance(error, _FAILURES):
@@ -176,6 +179,7 @@ class Reply:
         self.status = response.status_code
         self.headers: Mapping[str, str] = response.headers  # names match in any case
         self.max_bytes = max_bytes
+        self.signed_with: list[str] = []  # what `auth` put into the request's headers, which no error may show
         self._endpoint = endpoint
         self._socket = request_socket
         # `iter_content` would hold bytes back until it has a whole block, unless the server sends chunks.

@@ -8,4 +8,5 @@ encoder from `formats/` build the request, and hands the bytes to its `_send`, w
 
 The way up: `providers/_reply_body.py` parses the body into one value or a stream of chunks, and `replies/reading.py`
 makes deltas and one assistant message of those. Whatever goes wrong becomes an `LLMError` in `failures.py`.
+If that is a refusal of some part of the request, `mends/` has it sent again without that part.
 """

@@ -1,13 +1,42 @@
 """What the loop hands to `call_model`."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, Literal
 
-from attrs import define, field
+from attrs import asdict, define, field, frozen
 
+from ..errors import LLMError
 from ..messages import Message
-from ..models import NO_USAGE, LLMModel, LLMUsage, ToolSpec
+from ..models import NO_USAGE, LLMModel, LLMUsage, ToolSpec, cost_of
 from ..run import RunContext
+
+
+class Caller:
+    """Whom a model call reports to while it goes on. The loop's `Turn` is one; this one hears nothing."""
+
+    def spend(self, usage: LLMUsage, cost: float | None) -> None:
+        """The server has reported this much more usage."""
+
+    def take_back_text(self) -> bool:
+        """Tell the readers to drop the turn's text so far. False if they cannot."""
+        return False
+
+    def known_mends(self) -> tuple[str, ...]:
+        """What the conversation remembers: see `mends/mender.py`."""
+        return ()
+
+    def remember(self, mends: tuple[str, ...], losses: list[LLMError]) -> None:
+        """Replace what the conversation remembers, and tell the application what the model no longer sees."""
+
+
+@frozen
+class AnswerTool:
+    """How a run with an `output_type` asks for its answer, so that a client can ask in its provider's way instead."""
+
+    name: str
+    instruction: str  # what the system prompt has gained
+    reminder: str  # how a correction ends
+    after_prose: bool  # the model has answered in text that was no valid answer
 
 
 @define
@@ -30,7 +59,33 @@ class Attempt:
     read_leaked_calls: bool = True
     # Lasts for the run, so that a client converts each message once. The keys are the clients' own.
     memo: dict[object, Any] = field(factory=dict)
+    # The users' messages that this run answers. No part of them may be left out.
+    new_messages: tuple[Message, ...] = ()
+    answer_tool: AnswerTool | None = None
+    # What an empty reply is. After a tool's result, the same request would only get it again.
+    silence: Literal["is a glitch", "is a reply", "is final"] = "is a glitch"
+    caller: Caller = field(factory=Caller)
     # Set by the loop once text of this turn has reached the caller: from then on nothing may be tried again.
     shown: bool = False
-    # Set by `call_model`: all that the server reported for this call, also if it failed.
+    # Set by the call: all that the server reported for it, also if it failed.
     usage: LLMUsage = NO_USAGE
+    # Set by a built-in client, of the request that it sent last.
+    output_limit: int | None = None
+    prefix: int | None = None  # see `Encoder.prefix`
+    # The credentials that functions gave for this attempt, to be kept out of errors.
+    secrets: list[str] = field(factory=list, repr=False)
+
+    def meter(self) -> Callable[[LLMUsage], None]:
+        """A function that takes one reply's running total, and charges what is new in it at `model`'s prices."""
+        charged = NO_USAGE
+
+        def charge(total: LLMUsage) -> None:
+            nonlocal charged
+            if total != charged:
+                more = LLMUsage(**{name: count - getattr(charged, name) for name, count in asdict(total).items()})
+                cost, before = cost_of(total, self.model), cost_of(charged, self.model)
+                charged = total
+                self.usage += more
+                self.caller.spend(more, None if cost is None else cost - (before or 0))
+
+        return charge

@@ -16,18 +16,16 @@ from attrs import define, field
 from .._base.callbacks import with_run
 from .._base.jsonable import from_json, to_json
 from ..errors import LLMError
-from ..messages import AssistantMessage, calls_of
-from ..models import NO_USAGE, LLMModel
+from ..messages import AssistantMessage
+from ..models import LLMModel
 from ..run import raise_if_aborted
 from .attempt import Attempt
-from .failures import refused_fields, to_error
+from .failures import to_error
 from .formats.request import Json, format_request, well_formed
-from .opaque import CALL_FIELDS, REASONING_FIELDS, SEALED_FIELDS, sources_of, with_opaque
+from .mends.applied import WELL_FORMED, Mends
+from .mends.mender import Mender
+from .opaque import sources_of, with_opaque
 from .replies.reading import Reading, Responder, read
-
-OPAQUE_FIELDS = frozenset((*REASONING_FIELDS, *SEALED_FIELDS, *CALL_FIELDS))
-# In `Responder.refuses`: the user's function failed on text that UTF-8 cannot hold.
-_SURROGATES = "lone surrogates"
 
 # The library's own `llm_call` classes are handed the `Attempt` itself, so that they need not convert again what they
 # sent in earlier turns. As each is imported, it maps its `__call__` to its method that does the work of `call_model`.
@@ -43,6 +41,7 @@ class PlainCall:
     request: Json
     # Each wrapped client adds the reply that it returned, its responder and its model.
     answers: list[tuple[Any, Responder, LLMModel]] = field(factory=list)
+    used_client: bool = False  # a wrapped client mends its own requests
 
 
 # Set while the user's function, or the generator that it returned, is running.
@@ -58,13 +57,18 @@ def models_of(llm_call: object) -> tuple[LLMModel | None, ...]:
     return (None,)
 
 
+@singledispatch
+def provider_of(llm_call: object) -> str:
+    """Whose API a built-in client speaks. Empty for a plain function."""
+    return ""
+
+
 def call_model(llm_call: Callable[..., Any], attempt: Attempt, place: str = "") -> Reading:
     """Make one attempt: yield the reply's deltas, and return the reply as a fresh message.
 
-    It sets `attempt.usage`, and `attempt.model` if it knows who answered. It raises `LLMError`, or the reason of an
+    It charges usage, and sets `attempt.model` if it knows who answered. It raises `LLMError`, or the reason of an
     abort. `place` is a member's position in a `Fallback`, such as "/1", which tells its plain functions apart.
     """
-    attempt.usage = NO_USAGE
     raise_if_aborted(attempt.run.signal)
     call: Callable[..., Reading] = BUILT_IN_CALLS.get(type(llm_call).__call__, _call_plain)
     return (yield from call(llm_call, attempt, place))
@@ -73,7 +77,11 @@ def call_model(llm_call: Callable[..., Any], attempt: Attempt, place: str = "") 
 def as_llm_error(error: Exception, attempt: Attempt, responder: Responder) -> LLMError:
     """What a failed call raises. After an abort, that is the signal's reason, whatever broke because of it."""
     raise_if_aborted(attempt.run.signal)
-    return error if isinstance(error, LLMError) else to_error(error, responder.name, responder.secrets)
+    return (
+        error
+        if isinstance(error, LLMError)
+        else to_error(error, responder.name, (*responder.secrets, *attempt.secrets))
+    )
 
 
 def _call_plain(llm_call: Callable[..., Any], attempt: Attempt, place: str) -> Reading:
@@ -96,56 +104,55 @@ def _call_plain(llm_call: Callable[..., Any], attempt: Attempt, place: str) -> R
             attempt.model = model
         return client
 
-    try:
-        reply = _call_function(function, call, own)
-        return (
-            yield from read(_StreamInCall(call, reply) if isinstance(reply, Iterator) else reply, attempt, responder)
-        )
-    except Exception as error:
-        failure = as_llm_error(error, attempt, responder())
-    raise failure  # outside the handler, so that the server's unredacted words are not its context
+    def ask() -> Reading:
+        nonlocal reply
+        try:
+            reply = _call_function(function, call, mender, own)
+            chunks = _StreamInCall(call, reply) if isinstance(reply, Iterator) else reply
+            return (yield from read(chunks, attempt, responder))
+        except Exception as error:
+            failure = as_llm_error(error, attempt, responder())
+        raise failure  # outside the handler, so that the server's unredacted words are not its context
+
+    mender = Mender(attempt, own, lambda mends: _plain_request(attempt, own.origin, mends))
+    return (yield from mender.read(ask, may_mend=lambda: not call.used_client))
 
 
-def _call_function(function: Callable[..., Any], call: PlainCall, responder: Responder) -> Any:
-    """Call the function. If it fails on lone surrogates or an opaque field of ours, call it once more without them."""
-    attempt = call.attempt
+def _call_function(function: Callable[..., Any], call: PlainCall, mender: Mender, own: Responder) -> Any:
+    """Call the function. If it cannot encode lone surrogates, call it once more without them."""
+    call.request = mender.request
     token = PLAIN_CALL.set(call)
     try:
-        call.request, sent = _plain_request(attempt, responder)
         try:
-            return function(call.request, run=attempt.run)
+            return function(call.request, run=call.attempt.run)
         except UnicodeEncodeError:
-            if _SURROGATES in responder.refuses or well_formed(text := to_json(call.request)) == text:
+            if well_formed(text := to_json(call.request)) == text:
                 raise
-            responder.refuses |= {_SURROGATES}
-        except Exception as error:
-            if not sent or not (refused := refused_fields(as_llm_error(error, attempt, responder), sent) & sent):
-                raise
-            responder.refuses |= refused
-        call.request, _ = _plain_request(attempt, responder)
-        return function(call.request, run=attempt.run)
+        own.mends |= {WELL_FORMED}
+        call.request = from_json(well_formed(text))
+        return function(call.request, run=call.attempt.run)
     finally:
         PLAIN_CALL.reset(token)
 
 
-def _plain_request(attempt: Attempt, responder: Responder) -> tuple[Json, set[str]]:
-    """The request for a user's function, and the names of the opaque fields that we put into it."""
+def _plain_request(attempt: Attempt, origin: str, mends: Mends) -> Json:
+    """The request for a user's function, with the opaque fields of its own earlier replies."""
     given = attempt.request
     if given is None:
         given = format_request(attempt.system_prompt, attempt.messages, attempt.tools)
     request = {**given, **copy.deepcopy(dict(attempt.options))} if attempt.options else copy.copy(given)
-    sent: set[str] = set()
-    # A server that refused one opaque field gets none.
-    wanted = not responder.refuses & OPAQUE_FIELDS
-    if wanted and isinstance(entries := request.get("messages"), list):
+    if isinstance(entries := request.get("messages"), list):
         request["messages"] = entries = list(entries)
         for index, message in enumerate(sources_of(entries, attempt.messages)):
-            if isinstance(message, AssistantMessage) and message.origin == responder.origin:
+            own = isinstance(message, AssistantMessage) and message.origin == origin
+            if own and isinstance(message, AssistantMessage) and not mends.unsigns(message):
                 entries[index] = with_opaque(entries[index], message)
-                sent.update(message.opaque, *(call.opaque for call in calls_of(message)))
-    if _SURROGATES in responder.refuses:
-        request = from_json(well_formed(to_json(request)))
-    return request, sent & OPAQUE_FIELDS
+            if message is not None:
+                entries[index] = mends.entry(entries[index], message, own=own)
+        request = mends.chat_request(request)
+    if mends.reshapes_tools and "tools" in request:
+        request["tools"] = [mends.tool(tool) for tool in request["tools"]]
+    return from_json(well_formed(to_json(request))) if WELL_FORMED in mends else request
 
 
 @define

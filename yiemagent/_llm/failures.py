@@ -15,21 +15,18 @@ from typing import Any
 
 from .._base.jsonable import from_json, to_json
 from .._base.redaction import readable, redact
-from ..errors import Complaint, ContextOverflowError, LLMError, complaint_of, describe, with_complaint
-
-# In `Responder.refuses`: the server takes only call ids of nine letters and digits, as Mistral does.
-SHORT_IDS = "short ids"
+from ..errors import Complaint, ContextOverflowError, LLMError, describe, with_complaint
 
 # Only this much of an error's body is searched, which bounds the work of the patterns.
 _SEARCHED_CHARS = 20_000
 
 
-def _any_of(*patterns: str) -> re.Pattern[str]:
+def any_of(*patterns: str) -> re.Pattern[str]:
     return re.compile("|".join(patterns), re.IGNORECASE)
 
 
 # The ways in which servers say that the prompt does not fit the model's window.
-_OVERFLOW = _any_of(
+_OVERFLOW = any_of(
     r"context[_ ](length|window|size|limit)[_ ](has been |was |is )?(exceed|overflow)",
     r"exceed\w*[_ ].{0,60}context[_ ](length|window|size|limit)",
     r"(maximum|max) (context|prompt|input|model|sequence) (length|size|window)",
@@ -45,26 +42,34 @@ _OVERFLOW = _any_of(
     r"too many (input|prompt) tokens|tokens in the prompt cannot exceed|exceed max message tokens",
     r"max_tokens must be at least 1, got -|n_keep.{0,20}>= n_ctx",
     r"`inputs` tokens \+ `max_new_tokens`",
+    r"(prompt|input|request) (has|contains|is) [\d,]+ tokens.{0,60}(context|maximum|limit)",
+    r"(total|number of) (\w+ )?tokens.{0,40}exceed|exceeds? the model's (max|limit|token limit|capacity)",
     r"request_too_large|context overflow|max_model_len",
 )
 # The limit on the answer is what is too high. A shorter history would not help.
-_OUTPUT_LIMIT = _any_of(r"max_(completion_)?tokens.{0,60}(output|completion) tokens")
+_OUTPUT_LIMIT = any_of(r"max_(completion_)?tokens.{0,60}(output|completion) tokens")
 # A limit on tokens per minute can be worded much like an overflow.
-_RATE_LIMIT = _any_of(r"rate[_ -]?limit", r"per[_ ]?min", r"too many requests")
+_RATE_LIMIT = any_of(r"rate[_ -]?limit", r"per[_ ]?min", r"too many requests")
 # OpenAI and others send these as a 429, but waiting does not help.
-_OUT_OF_MONEY = _any_of(
+_OUT_OF_MONEY = any_of(
     r"insufficient_quota|billing_hard_limit|billing_not_active|exceeded_current_quota",
     r"insufficient[_ ](balance|credits?|funds)|credit[_ ]balance[_ ](is too low|exhausted)|no credits remaining",
 )
 _DAILY_QUOTA = re.compile(r'"quotaId": "[^"]*PerDay')  # Gemini
 # Local servers, such as llama.cpp and Ollama, answer 500 to requests that can never succeed.
-_BAD_REQUEST_AS_5XX = _any_of(
+_BAD_REQUEST_AS_5XX = any_of(
     r"jinja|chat[_ ]template|template ?error|roles must alternate|requires more system memory",
-    r"failed to parse (tool call arguments|messages|tools)",
+    r"failed to parse (messages|tools)",
     r"(is not|not) supported|does not support|requires --",
 )
+# The model wrote a call or an answer that its own server could not use. Another sample may well be right.
+_MODELS_SLIP = any_of(
+    r"tool_use_failed|output_parse_failed|json_validate_failed|tool call validation failed|malformed.function.call",
+    r"(failed to|error|could not|unable to) pars(e|ing) (the )?(tool|function).call|failed to parse input at pos",
+    r"failed to call a function|model (produced|generated) (an )?invalid|invalid tool call (was )?generated",
+)
 # For an error inside a stream, which has no status to go by.
-_TRANSIENT = _any_of(
+_TRANSIENT = any_of(
     r"overloaded|unavailable|timed? ?out|try again|temporar|rate[_ -]?limit|too many requests",
     r"server[_ ]error|api_error|internal[_ ]error|resource_exhausted",
 )
@@ -83,13 +88,11 @@ _TOKENS = (
     r"(\d+) (?:input tokens|tokens >|\+ \d+ >)",
     r"(?:resulted in|requested(?: about)?|hold|prompt of|input length|first|contains|token count|request) \(?(\d{3,})",
 )
-# The ways in which servers say that they do not know a field of the request.
-_UNSUPPORTED = _any_of(
-    r"unsupported|not (supported|permitted|allowed)|extra_forbidden|additional propert",
-    r"unknown (field|name|parameter|key|propert)|unrecogni[sz]ed|unexpected",
-)
 # The names of exception classes in the official SDKs, httpx and requests.
 _NETWORK_ERRORS = ("APIConnectionError", "TransportError", "ChunkedEncodingError", "ConnectionError", "Timeout")
+_NEEDS_RESPONSES = any_of(
+    r"(use|only (supported|available) (in|on|through|with)) (the )?(/?v1/responses|responses api)"
+)
 _ADVICE = {
     401: "Check the API key.",
     403: "Check the API key, and that it may use this model.",
@@ -105,8 +108,9 @@ class BadReply(Exception):
     `problem` continues a sentence that begins with the server's name. `shown` is the part at fault, if any.
     """
 
-    def __init__(self, problem: str, shown: Any = ..., *, retryable: bool = False) -> None:
+    def __init__(self, problem: str, shown: Any = ..., *, retryable: bool = False, cut_off: bool = False) -> None:
         super().__init__(problem)
+        self.cut_off = cut_off
         self.shown = shown
         self.retryable = retryable
 
@@ -124,7 +128,8 @@ def to_error(error: Exception, server: str, secrets: tuple[str, ...] = ()) -> LL
         return failure(None, {}, error.args[0], server, secrets)
     if isinstance(error, BadReply):
         shown = "." if error.shown is ... else f": {readable(_as_text(error.shown), secrets) or repr(error.shown)[:20]}"
-        return LLMError(f"{server} {error}{shown}", retryable=error.retryable)
+        problem = LLMError(f"{server} {error}{shown}", retryable=error.retryable)
+        return with_complaint(problem, Complaint(cut_off=error.cut_off))
     wrapped = _from_sdk(error, server, secrets)
     wrapped.__cause__ = error
     return wrapped
@@ -151,20 +156,25 @@ def failure(
 ) -> LLMError:
     """The error for a failed request. `status` is None if the failure came inside a reply that began well."""
     body = _parse_body(body)
-    said = _as_text(body)[:_SEARCHED_CHARS]
     heading = f"{server} answered {status}" if status else f"{server} reported an error"
     message = f"{heading}: {readable(_message_in(body), secrets) or '(no message)'}"
     status = status or _status_in(body)
     # Some servers quote the request in a complaint, and its text is not their verdict.
     verdict = _as_text(_without_input(body))[:_SEARCHED_CHARS]
     if _is_overflow(status, verdict):
-        sizes = Complaint(window=_find_number(_WINDOW, verdict), tokens=_find_number(_TOKENS, verdict))
+        sizes = Complaint(
+            redact(verdict, secrets), window=_find_number(_WINDOW, verdict), tokens=_find_number(_TOKENS, verdict)
+        )
         return with_complaint(ContextOverflowError(message, status=status), sizes)
     if advice := advice or _advice(status, headers, verdict):
         message += f" ({readable(advice, secrets)})"
     wait = _retry_after(headers, verdict)
-    error = LLMError(message, status=status, retryable=_is_transient(status, verdict), retry_after=wait)
-    return with_complaint(error, Complaint(redact(said, secrets)))
+    # The official SDKs obey this header, so servers and gateways use it.
+    told = {"true": True, "false": False}.get(str(headers.get("x-should-retry")).lower())
+    retryable = _is_transient(status, verdict) if told is None else told
+    error = LLMError(message, status=status, retryable=retryable, retry_after=wait)
+    # A slip is no complaint about the request, whatever words of the model's it quotes.
+    return with_complaint(error, Complaint("" if _MODELS_SLIP.search(verdict) else redact(verdict, secrets)))
 
 
 def _advice(status: int | None, headers: Mapping[str, str], said: str) -> str:
@@ -172,17 +182,9 @@ def _advice(status: int | None, headers: Mapping[str, str], said: str) -> str:
     if status and 300 <= status < 400:
         target = re.split(r"[?#]", headers.get("location") or "another address")[0]
         return f"It redirects to {target}; use that in the base URL."
+    if status in (400, 404) and _NEEDS_RESPONSES.search(said):
+        return "This needs the Responses API: use OpenAIResponses in place of OpenAIChat."
     return _ADVICE.get(405 if re.search(r"(?i)no such route|unexpected endpoint", said) else status or 0, "")
-
-
-def refused_fields(error: LLMError, fields: Iterable[str]) -> frozenset[str]:
-    """Those of `fields` that the server's complaint calls unsupported, and `SHORT_IDS` if it asks for them."""
-    said = complaint_of(error).text
-    unsupported = error.status in (400, 422) and _UNSUPPORTED.search(said)
-    refused = {field for field in fields if unsupported and re.search(rf"\b{field}\b", said)}
-    if re.search(r"(?i)tool.?call.?id.{0,200}(length of 9|9 char)", said):
-        refused.add(SHORT_IDS)
-    return frozenset(refused)
 
 
 def _is_overflow(status: int | None, said: str) -> bool:
@@ -197,6 +199,8 @@ def _is_overflow(status: int | None, said: str) -> bool:
 def _is_transient(status: int | None, said: str) -> bool:
     if _OUT_OF_MONEY.search(said) or _DAILY_QUOTA.search(said):
         return False
+    if _MODELS_SLIP.search(said):
+        return True
     if status is None:
         return bool(_TRANSIENT.search(said))
     if status == 500:
@@ -250,7 +254,7 @@ def _without_input(value: Any, depth: int = 8) -> Any:
     if depth and isinstance(value, list):
         return [_without_input(item, depth - 1) for item in value]
     if depth and isinstance(value, dict):
-        quotes = ("input", "failed_generation", "choices")
+        quotes = ("input", "failed_generation", "choices", "instructions", "output", "tools")
         return {key: _without_input(item, depth - 1) for key, item in value.items() if key not in quotes}
     return value
 

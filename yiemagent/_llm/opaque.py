@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..messages import AssistantMessage, Message, ToolResultMessage, calls_of
+from .formats.parts import mark_of, media_in, media_of
 from .formats.request import Json, blocks_of, format_call, text_in
 
 # Readable reasoning, as DeepSeek, OpenRouter, Copilot and Ollama name it. If two come, they say the same.
@@ -20,6 +21,7 @@ REASONING_FIELDS = ("reasoning_content", "reasoning", "reasoning_text", "thinkin
 SEALED_FIELDS = ("reasoning_details", "reasoning_opaque", "thinking_blocks", "extra_content")
 # Where Gemini's signature stands on a tool call, directly or through a gateway.
 CALL_FIELDS = ("extra_content", "thought_signature", "provider_specific_fields")
+OPAQUE_FIELDS = frozenset((*REASONING_FIELDS, *SEALED_FIELDS, *CALL_FIELDS))
 
 
 def with_opaque(entry: Json, message: AssistantMessage) -> Json:
@@ -34,9 +36,10 @@ def with_opaque(entry: Json, message: AssistantMessage) -> Json:
 
 
 def sources_of(entries: Sequence[Any], history: Sequence[Message]) -> list[Message | None]:
-    """For each entry of a request that user code made, the assistant or tool message that it stands for.
+    """For each entry of a request that user code made, the message that it stands for, if that matters.
 
-    A formatter may copy, drop, add and reword entries, so they are known by their call ids, or else their text.
+    A formatter may copy, drop, add and reword entries, so they are known by their call ids, or else their text. A
+    user's entry matters only if it has images or files, and is known by those.
     Where those repeat, the arguments decide, and then the order from the end, as it is the start that gets dropped.
     """
     known: dict[object, list[Message]] = {}
@@ -46,6 +49,8 @@ def sources_of(entries: Sequence[Any], history: Sequence[Message]) -> list[Messa
         elif isinstance(message, AssistantMessage):
             mark = tuple(call.id for call in calls_of(message)) or message.text
             known.setdefault(("assistant", mark), []).append(message)
+        elif media := media_of(message):
+            known.setdefault(("user", tuple(map(mark_of, media))), []).append(message)
     return [_take_source(known, entry) for entry in reversed(entries)][::-1]
 
 
@@ -54,6 +59,8 @@ def _take_source(known: dict[object, list[Message]], entry: Any) -> Message | No
     try:
         calls = entry.get("tool_calls") or ()
         mark = entry.get("tool_call_id") or tuple(call["id"] for call in calls) or text_in(entry.get("content"))
+        if entry["role"] == "user":
+            mark = tuple(map(mark_of, media_in(blocks_of(entry.get("content")))))
         candidates = known.get((entry["role"], mark), [])
         if calls and len(candidates) > 1:
             wanted = [call["function"] for call in calls]

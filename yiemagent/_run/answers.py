@@ -1,13 +1,15 @@
 """Holding one run to its `output_type`: offering the answer's tool, reading answers, and asking for better ones."""
 
-from typing import Any
+from itertools import takewhile
+from typing import Any, Literal
 
 from attrs import define, field
 
 from .._base.sealed import seal
+from .._llm.attempt import AnswerTool
 from ..errors import OutputError
 from ..limits import MAX_OUTPUT_ATTEMPTS
-from ..messages import AssistantMessage, Message, UserMessage, calls_of
+from ..messages import AssistantMessage, Message, ToolResultMessage, UserMessage, calls_of
 from ..results import AgentToolResult, Response
 from ..run import AbortSignal
 from ..tools._lifecycle import refusal
@@ -18,6 +20,7 @@ from .output import OutputType
 from .state import Conclusion
 
 _RECEIVED = "Answer received. If another call beside it failed, deal with that and answer again."
+_ASK_AGAIN = "Your reply was empty. Please give your answer now, from the results above."
 _ADVICE = {"refusal": "It refused.", "length": "It was cut off: raise max_tokens."}
 
 
@@ -39,13 +42,45 @@ class Answers:
     # A bad answer in text, and our complaint about it. The model sees them, but they never enter the history.
     correction: tuple[Message, ...] = ()
     _tool_name: str | None = None
+    _instruction: str = ""
     _failures: int = 0
 
     def offer(self, context: AgentContext) -> AgentContext:
         """The context with the answer's tool in it."""
         if self._output is not None:
+            prompt = context.system_prompt
             context, self._tool_name = self._output.offer(context)
+            self._instruction = context.system_prompt.removeprefix(prompt.lstrip()).strip()
         return context
+
+    @property
+    def _reminder(self) -> str:
+        return f"Answer by calling {self._tool_name}."
+
+    def answer_tool(self) -> AnswerTool | None:
+        if self._tool_name is None:
+            return None
+        after_prose = any(isinstance(message, AssistantMessage) for message in self.correction)
+        return AnswerTool(self._tool_name, self._instruction, self._reminder, after_prose)
+
+    def silence(self, history: tuple[Message, ...]) -> Literal["is a glitch", "is a reply", "is final"]:
+        """What an empty reply to `history` would be."""
+        if self.correction:
+            return "is final" if self.correction[-1].text == _ASK_AGAIN else "is a glitch"
+        return "is a reply" if history and isinstance(history[-1], ToolResultMessage) else "is a glitch"
+
+    def read_silence(self, message: AssistantMessage, history: tuple[Message, ...]) -> Conclusion | None:
+        """The model has nothing to add to its tools' results. None if it is to be asked once more.
+
+        What it said beside its calls is the answer, unless one failed: it said that before it knew.
+        """
+        results = list(takewhile(lambda each: isinstance(each, ToolResultMessage), reversed(history)))
+        said = history[-len(results) - 1].text
+        has_failed = any(isinstance(each, ToolResultMessage) and each.is_error for each in results)
+        if said.strip() and not has_failed and self._output is None:
+            return Conclusion(said, message.stop_reason, message)
+        self.correction = (UserMessage(_ASK_AGAIN),)
+        return None
 
     def read_text(self, message: AssistantMessage) -> Conclusion | None:
         """A reply without calls is the answer. None if it is no valid one, and the model is to be asked again."""
@@ -53,7 +88,7 @@ class Answers:
             output = self._output.read_text(message.text, self._signal) if self._output else None
         except InvalidArguments as problem:
             self.count_failure(problem, message.text, message.stop_reason)
-            self.correction += (message, UserMessage(f"{problem}. Answer by calling {self._tool_name}."))
+            self.correction += (message, UserMessage(f"{problem}. {self._reminder}"))
             return None
         return Conclusion(message.text, message.stop_reason, message, output)
 

@@ -8,10 +8,11 @@ from typing import Any, TypeVar, cast
 from attrs import define
 
 from .._base.cancel import CancelScope
-from .._llm.attempt import Attempt
+from .._base.logs import log
+from .._llm.attempt import Attempt, Caller
 from .._llm.calling import call_model
 from ..errors import LLMError
-from ..events import ReasoningDeltaEvent, RetryEvent, TextDeltaEvent, TurnResetEvent
+from ..events import ErrorEvent, ReasoningDeltaEvent, RetryEvent, TextDeltaEvent, TurnResetEvent
 from ..limits import backoff
 from ..messages import AssistantMessage, TextContent, sealed
 from ..models import NO_USAGE, LLMUsage, add_costs, cost_of
@@ -22,7 +23,7 @@ T = TypeVar("T")
 
 
 @define
-class Turn:
+class Turn(Caller):
     """One model call, with as many attempts as the agent's `Retry` allows. Every attempt is charged to the run.
 
     `new_attempt` makes the request, anew for each attempt. After a failure, `shrink` says whether the next request will
@@ -37,6 +38,28 @@ class Turn:
     usage: LLMUsage = NO_USAGE
     cost: float | None = None
     _failures: int = 0
+    _has_spoken: bool = False  # whether deltas have gone out that were not taken back
+
+    def spend(self, usage: LLMUsage, cost: float | None) -> None:
+        self._state.spend(usage, cost)
+        self.usage, self.cost = self.usage + usage, add_costs(self.cost, cost)
+
+    def take_back_text(self) -> bool:
+        events = self._state.events
+        if events.can_reset and self._has_spoken:
+            events.emit(TurnResetEvent(**events.ids))
+            self._has_spoken = False
+        return events.can_reset
+
+    def known_mends(self) -> tuple[str, ...]:
+        state = self._state
+        return state.conversation.state.mends if state.mends is None else state.mends
+
+    def remember(self, mends: tuple[str, ...], losses: list[LLMError]) -> None:
+        self._state.mends = mends
+        for loss in losses:
+            log.warning("%s", loss)
+            self._state.events.emit(ErrorEvent(loss, **self._state.events.ids))
 
     def drive(self) -> Generator[None, None, AssistantMessage]:
         state = self._state
@@ -44,19 +67,20 @@ class Turn:
             raise_if_aborted(state.signal)
             state.check_process()
             attempt = self._new_attempt()
+            attempt.caller = self
             try:
                 message = yield from self._try(attempt)
                 break
             except LLMError as failure:
                 error = failure
             finally:
-                cost = cost_of(attempt.usage, attempt.model)
-                state.spend(attempt.usage, cost)
-                self.usage, self.cost = self.usage + attempt.usage, add_costs(self.cost, cost)
+                # Where prices are known, a call that reported no usage still has a cost: nothing.
+                self.spend(NO_USAGE, cost_of(NO_USAGE, attempt.model))
             raise_if_aborted(state.signal)
             delay = self._delay_after(error, attempt)
             if state.events.can_reset and not self._quiet:
                 state.events.emit(TurnResetEvent(**state.events.ids))
+                self._has_spoken = False
             state.events.emit(RetryEvent(number, delay, error, **state.events.ids))
             yield
             CancelScope(signal=state.signal).sleep(delay)
@@ -74,6 +98,7 @@ class Turn:
                 raise_if_aborted(self._state.signal)
                 if self._quiet or not events.is_heard:
                     continue
+                self._has_spoken = True
                 if isinstance(delta, TextContent):
                     attempt.shown = events.shows_text
                     events.emit(TextDeltaEvent(delta.text, **events.ids))

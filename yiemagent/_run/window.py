@@ -11,17 +11,31 @@ from collections.abc import Mapping
 from datetime import datetime
 from itertools import accumulate
 
-from attrs import evolve, frozen
+from attrs import evolve, field, frozen
 
+from .._base.added import IGNORABLE
 from .._base.sealed import seal
 from ..errors import ContextOverflowError, LLMError, complaint_of
-from ..messages import ImageContent, Message, ReasoningContent, ToolResultMessage, UserMessage, calls_of, sealed
+from ..messages import (
+    AssistantMessage,
+    FileContent,
+    ImageContent,
+    Message,
+    ReasoningContent,
+    ToolResultMessage,
+    UserMessage,
+    calls_of,
+    kept_of,
+    sealed,
+)
 from ..models import LLMModel, LLMUsage, ToolSpec, derived
 from ..tools.state import AgentContext
 
 # Sizes are in units: a guess at tokens, which `WindowFacts.ratio` turns into this model's tokens.
 _MESSAGE_UNITS = 4
 _IMAGE_UNITS = 800
+_DOCUMENT_UNITS = 2000  # a page or so: bytes say little of a PDF's tokens, and too high a guess would refuse it
+_MOST_HOSTED_UNITS = 20_000  # the results of a provider's own tools may hold a whole image as text
 # A cut goes down to this share of the budget, so that the prefix then stays the same for many turns.
 _AFTER_A_CUT = 0.6
 # After an overflow, the next request is at most this share of the one that failed.
@@ -48,11 +62,20 @@ def message_units(message: Message) -> int:
     for block in message.content:
         if isinstance(block, ImageContent):
             units += _IMAGE_UNITS
+        elif isinstance(block, FileContent):
+            # Four characters of base64 are three of text.
+            units += _DOCUMENT_UNITS if _is_document(block) else len(block.data or "") * 3 // 16
         elif calls or not isinstance(block, ReasoningContent):  # reasoning goes back only beside calls
             units += text_units(block.text)
     for call in calls:
         units += 3 * _MESSAGE_UNITS + text_units(call.name) + text_units(seal(call, "arguments"))
+    if isinstance(message, AssistantMessage) and (kept := kept_of(message)).get("hosted"):
+        units += min(len(str(kept.get("blocks"))) // 8, _MOST_HOSTED_UNITS)  # much of it is encrypted
     return units
+
+
+def _is_document(block: object) -> bool:
+    return isinstance(block, FileContent) and (block.data is None or block.mime_type == "application/pdf")
 
 
 def _tool_units(tool: ToolSpec) -> int:
@@ -68,13 +91,16 @@ class WindowFacts:
     ceiling: int | None = None  # in units: a request somewhat larger than this overflowed
     ratio: float = 1.0  # the model's tokens for each of our units
     first_kept: datetime | None = None  # the timestamp of the first message that is still sent
+    # Whether the ceiling comes from a real overflow. Release 0.9 also set one after an empty reply, and after a 413
+    # for images.
+    proven: bool = field(default=False, metadata=IGNORABLE)
 
     def uncut(self) -> "WindowFacts":
         """These facts without the cut, for after a rewind.
 
         The ceiling goes too: it was a guess, and costs one request to learn again.
         """
-        return evolve(self, first_kept=None, ceiling=None)
+        return evolve(self, first_kept=None, ceiling=None, proven=False)
 
 
 class Window:
@@ -86,6 +112,8 @@ class Window:
 
     def __init__(self, facts: WindowFacts | None, model: LLMModel | None, reply_tokens: object = None) -> None:
         name = model.id if model else ""
+        if facts and facts.ceiling is not None and not facts.proven:
+            facts = facts.uncut()
         self.facts = self._trial = facts if facts and facts.model == name else WindowFacts(name)
         self._declared_tokens = model.context_window if model else None
         self._reply_tokens = reply_tokens if isinstance(reply_tokens, int) else model and model.max_tokens
@@ -99,6 +127,7 @@ class Window:
         # the second are left out whole.
         self._blanked_to = self._dropped_to = 0
         self._sent_units: int | None = None  # the size of the last request, if it was measured
+        self._sent: tuple[Message, ...] = ()
 
     def _window_tokens(self) -> int | None:
         return min(filter(None, (self._declared_tokens, self._trial.stated)), default=None)
@@ -132,7 +161,7 @@ class Window:
         if units > room:
             kept = self._shrink_exchange(kept, room, target)
             units = sum(map(message_units, kept))
-        self._sent_units = fixed + units
+        self._sent, self._sent_units = kept, fixed + units
         # Refuse only by the kinder estimate. In doubt the server decides, and its count corrects ours.
         estimate = round(self._sent_units * min(self._trial.ratio, 1))
         if (tokens := self._window_tokens()) and estimate > tokens:
@@ -193,7 +222,10 @@ class Window:
         """The last request went through, and the server counted this many tokens in it."""
         # A tiny request is mostly the chat template, and a very low count is a stub's or leaves out cached tokens.
         sent = self._sent_units or 0
-        if sent >= _LEAST_UNITS_TO_LEARN_FROM and (ratio := input_tokens / sent) > 0.3:
+        ratio = input_tokens / sent if sent >= _LEAST_UNITS_TO_LEARN_FROM else 0
+        # A long PDF would make all the text beside it seem many times its size.
+        parts = (part for message in self._sent for part in message.content)
+        if ratio > 0.3 and not (ratio > self._trial.ratio and any(map(_is_document, parts))):
             self._trial = evolve(self._trial, ratio=round(min(ratio, 10), 2))
         self.facts = self._trial
 
@@ -203,7 +235,7 @@ class Window:
 
     def shrink(self, context: AgentContext, error: LLMError, usage: LLMUsage) -> bool:
         """The last request failed. True if that was for its size, and the next `fit` gives a smaller one."""
-        if not isinstance(error, ContextOverflowError) and not _filled_a_window(usage):
+        if not self._is_overflow(error, usage):
             return False
         failed = self._sent_units or self._measure(context) + self._units_before[-1]
         if (complaint := complaint_of(error)).window:
@@ -213,12 +245,26 @@ class Window:
             self._trial = evolve(self._trial, stated=complaint.window, ratio=round(max(ratio, self._trial.ratio), 2))
         # If the budget would still allow much the same request, a ceiling forces a smaller one.
         if (self._budget() or failed) > failed * _MARGIN:
-            self._trial = evolve(self._trial, ceiling=int(failed * _AFTER_AN_OVERFLOW))
+            self._trial = evolve(self._trial, ceiling=int(failed * _AFTER_AN_OVERFLOW), proven=True)
         try:
             self.fit(context)
         except ContextOverflowError:
             return False
         return (self._sent_units or 0) < failed
+
+    def _is_overflow(self, error: LLMError, usage: LLMUsage) -> bool:
+        """Whether the request had too many tokens. Nothing else may teach us a smaller window."""
+        complaint = complaint_of(error)
+        if isinstance(error, ContextOverflowError):
+            return not complaint.for_media
+        if not complaint.cut_off or usage.output_tokens == self._reply_tokens:
+            return False
+        if tokens := self._window_tokens():
+            return (
+                usage.output_tokens < usage.input_tokens
+                and usage.input_tokens + usage.output_tokens >= tokens * _MARGIN
+            )
+        return _filled_a_window(usage)
 
 
 def _filled_a_window(usage: LLMUsage) -> bool:

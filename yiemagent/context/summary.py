@@ -17,9 +17,9 @@ from .._run.steps import Summary
 from .._run.turn import Turn, run_to_end
 from .._run.window import WindowFacts, message_units, text_units
 from ..errors import LLMError
-from ..events import ErrorEvent
+from ..events import ErrorEvent, TurnEndEvent, TurnStartEvent
 from ..loop import prepare_context
-from ..messages import AssistantMessage, ImageContent, Message, UserMessage, calls_of
+from ..messages import AssistantMessage, FileContent, ImageContent, Message, UserMessage, calls_of
 from ..run import RunContext
 from ..tools.state import AgentContext, AgentState
 from .steps import ContextStep, check_count, exchange_starts, without_oldest
@@ -129,7 +129,14 @@ class _Summarizer:
             request = settings.format_msg_for_llm(AgentContext(self._instructions, asked), run=run_state.context)
         attempt = Attempt(self._instructions, asked, {}, run_state.context, request=request, model=self._model)
         turn = Turn(run_state, self._llm_call or settings.llm_call, lambda: evolve(attempt), quiet=True)
-        reply = run_to_end(turn.drive())
+        # It is reported as turn 0, so that a run's events add up to its cost.
+        events, model, stop_reason = run_state.events, self._model.id if self._model else "", "error"
+        events.emit(TurnStartEvent(0, len(asked), model, **events.ids))
+        try:
+            reply = run_to_end(turn.drive())
+            model, stop_reason = reply.model or model, reply.stop_reason
+        finally:
+            events.emit(TurnEndEvent(0, model, turn.usage, turn.cost, stop_reason, **events.ids))
         if calls_of(reply) or reply.stop_reason == "refusal" or not reply.text.strip():
             raise LLMError(f"The model wrote no summary; its stop reason was {reply.stop_reason}.")
         return reply.text
@@ -138,7 +145,8 @@ class _Summarizer:
 def _transcript(message: Message) -> Iterator[str]:
     """A message as lines of plain text, for the model that writes the summary."""
     images = " [image]" * sum(isinstance(block, ImageContent) for block in message.content)
-    if message.text or images:
-        yield f"{message.role}: {message.text}{images}"
+    files = "".join(f" [file {block.filename or ''}]" for block in message.content if isinstance(block, FileContent))
+    if message.text or images or files:
+        yield f"{message.role}: {message.text}{images}{files}"
     for call in calls_of(message):
         yield f"assistant calls {call.name}: {seal(call, 'arguments')}"

@@ -4,10 +4,11 @@ from typing import Any
 
 from .._base.cancel import CancelScope, check_timeout
 from .._base.jsonable import from_json
+from .._llm.attempt import Attempt
 from ..errors import AgentTimeoutError, ContextOverflowError, LLMError, describe
 from ..models import LLMModel
 from ..providers._client import ChatClient
-from ..run import RunContext, raise_if_aborted
+from ..run import raise_if_aborted
 from ._bridge import PendingWork
 from ._codec import BodyCodec, Codec
 from ._request import send_request
@@ -37,9 +38,9 @@ class NatsLLM(ChatClient):
         self._codec = BodyCodec(codec)
         if options.pop("stream", None):
             raise ValueError("NatsLLM takes each reply in one piece, so it has no stream=")
-        super().__init__(model, f"NATS subject {self._subject}", stream=False, options=options)
+        super().__init__(model, f"NATS subject {self._subject}", stream=False, options=options, output_mode="tool")
 
-    def _send(self, body: bytes, run: RunContext, stream: bool) -> Any:
+    def _send(self, body: bytes, attempt: Attempt, stream: bool) -> Any:
         if stream:
             raise LLMError("NatsLLM takes each reply in one piece; leave stream out of the options.")
         if self._codec.custom is not None:
@@ -47,11 +48,11 @@ class NatsLLM(ChatClient):
                 body = self._codec.encode(from_json(body))
             except Exception as error:
                 raise LLMError(f"The codec could not encode the request: {describe(error)}") from error
-        pending = PendingWork(CancelScope(self._timeout, run.signal))
+        pending = PendingWork(CancelScope(self._timeout, attempt.run.signal))
         try:
             data = send_request(bridge_of(self._connection), self._subject, body, pending)
         except (NatsError, AgentTimeoutError) as error:
-            raise_if_aborted(run.signal)
+            raise_if_aborted(attempt.run.signal)
             if isinstance(error, TooLargeError):  # a shorter history would fit, as with a model's own window
                 raise ContextOverflowError(str(error)) from error
             raise LLMError(str(error), retryable=not isinstance(error, RefusedError)) from error

@@ -2,6 +2,6 @@
 
 from .anthropic import AnthropicMessages
 from .fallback import Fallback
-from .openai import OpenAIChat
+from .openai import OpenAIChat, OpenAIResponses
 
-__all__ = ["AnthropicMessages", "Fallback", "OpenAIChat"]
+__all__ = ["AnthropicMessages", "Fallback", "OpenAIChat", "OpenAIResponses"]

@@ -1,23 +1,27 @@
 """What every built-in client does, whatever carries its bytes."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
-from functools import partial
-from typing import Any, ClassVar
+from collections.abc import Iterable, Mapping
+from typing import Any, ClassVar, Literal
 
 from attrs import evolve
 
+from .._base.jsonable import to_jsonable
 from .._llm.attempt import Attempt
-from .._llm.calling import BUILT_IN_CALLS, PLAIN_CALL, as_llm_error, models_of
-from .._llm.failures import refused_fields
-from .._llm.formats.chat import ChatEncoder
-from .._llm.formats.encoder import Encoder, to_bytes
+from .._llm.calling import BUILT_IN_CALLS, PLAIN_CALL, as_llm_error, models_of, provider_of
+from .._llm.formats.chat import CHAT
+from .._llm.formats.encoder import to_bytes
+from .._llm.formats.options import with_extra_body
 from .._llm.formats.request import Json
+from .._llm.formats.wire import Wire
+from .._llm.mends.mender import Mender
 from .._llm.replies.draft import Draft
 from .._llm.replies.reading import Reading, Responder, read
-from ..errors import LLMError
 from ..models import LLMModel, as_model
 from ..run import RunContext
+from ._requests import RequestBuilder, RequestSettings
+
+OutputMode = Literal["tool", "native"] | None
 
 
 class ChatClient(ABC):
@@ -28,33 +32,42 @@ class ChatClient(ABC):
     which keeps them out of errors.
     """
 
-    _api: ClassVar[str] = "openai"
-    _encoder: ClassVar[type[Encoder]] = ChatEncoder
+    _wire: ClassVar[Wire] = CHAT
 
     def __init__(
-        self, model: LLMModel | str, address: str, *, stream: bool | None = False, options: Json | None = None
+        self,
+        model: LLMModel | str,
+        address: str,
+        *,
+        stream: bool | None = False,
+        options: Json | None = None,
+        output_mode: OutputMode = None,
+        hosted_tools: Iterable[Mapping[str, Any]] = (),
     ) -> None:
         self.model = as_model(model)
         if stream is not None and not isinstance(stream, bool):
             raise TypeError(f"stream must be True, False or None, not {stream!r}")
-        self._stream = stream
-        self._options = _merge_extra_body(options or {})
-        for name, value in self._options.items():
+        if output_mode not in ("tool", "native", None):
+            raise ValueError(f'output_mode must be "tool", "native" or None, not {output_mode!r}')
+        options = with_extra_body(options or {})
+        for name, value in options.items():
             try:
                 to_bytes(value)
             except (TypeError, ValueError) as error:
                 raise TypeError(f"the option {name} goes into each request, so it must be JSON: {error}") from None
+        hosted = _check_hosted_tools(hosted_tools)
+        self._settings = RequestSettings(self._wire, self.model, stream, options, output_mode, hosted)
         self._address = address
-        self._responder = Responder(address, f"{address} {self.model.id}", self._api)
+        self._responder = Responder(address, f"{address} {self.model.id}", self._wire)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.model.id!r}, at {self._address})"
 
     @abstractmethod
-    def _send(self, body: bytes, run: RunContext, stream: bool) -> Any:
+    def _send(self, body: bytes, attempt: Attempt, stream: bool) -> Any:
         """Send a request's JSON, and return the reply parsed, or an iterator of chunks.
 
-        Raises `LLMError`, as `_llm.failures.failure` makes them, or the reason of `run.signal`.
+        Raises `LLMError`, as `_llm.failures.failure` makes them, or the reason of the run's signal.
         """
 
     def __call__(self, request: Json, *, run: RunContext | None = None) -> Any:
@@ -66,31 +79,51 @@ class ChatClient(ABC):
             raise TypeError('a request is a dict with a list of "messages"; to ask a question, use ask_agent')
         attempt = Attempt(system_prompt="", messages=(), tools={}, run=run or RunContext(), request=dict(request))
         if outer := PLAIN_CALL.get():
-            attempt.messages, attempt.run = outer.attempt.messages, run or outer.attempt.run
+            outer.used_client = True
+            attempt = evolve(
+                outer.attempt, run=run or outer.attempt.run, request=attempt.request, options={}, model=None
+            )
             # Stream only a request that holds the turn's last message. Any other is a question of the wrapper's own,
             # such as a check of the prompt, and wants a whole reply.
             last = list(outer.request.get("messages") or ())[-1:]
             attempt.stream = outer.attempt.stream and any(entry in request["messages"] for entry in last)
         responder = self._responder_for(attempt)
-        try:
-            reply = self._request(attempt, responder)
-            if isinstance(reply, dict):
-                Draft().read_envelope(reply)  # raises for a failure that came as a 200
-            if outer:
-                outer.answers.append((reply, responder, attempt.model or self.model))
-            return reply
-        except Exception as error:
-            failure = as_llm_error(error, attempt, responder)
-        raise failure  # outside the handler, so that the server's unredacted words are not its context
+        builder = RequestBuilder(self._settings, attempt, responder.origin)
+        mender = Mender(attempt, responder, builder.build)
+        while True:
+            try:
+                reply = self._send(builder.finish(mender), attempt, builder.stream)
+                if isinstance(reply, dict):
+                    Draft().read_envelope(reply)  # raises for a failure that came as a 200
+                break
+            except Exception as error:
+                failure = as_llm_error(error, attempt, responder)
+            if not mender.mend(failure):
+                raise failure  # outside the handler, so that the server's unredacted words are not its context
+        mender.accept()
+        if outer:
+            outer.answers.append((reply, responder, attempt.model or self.model))
+            outer.attempt.output_limit, outer.attempt.prefix = attempt.output_limit, attempt.prefix
+        return reply
 
     def _call_model(self, attempt: Attempt, place: str) -> Reading:
         """Do the work of `call_model` for this client."""
         responder = self._responder_for(attempt)
-        try:
-            return (yield from read(self._request(attempt, responder), attempt, lambda: responder))
-        except Exception as error:
-            failure = as_llm_error(error, attempt, responder)
-        raise failure  # outside the handler, so that the server's unredacted words are not its context
+        builder = RequestBuilder(self._settings, attempt, responder.origin)
+        mender = Mender(attempt, responder, builder.build)
+
+        def ask() -> Reading:
+            try:
+                reply = self._send(builder.finish(mender), attempt, builder.stream)
+                return (yield from read(reply, attempt, lambda: responder, self._wire))
+            except Exception as error:
+                failure = as_llm_error(error, attempt, responder)
+            raise failure  # outside the handler, so that the server's unredacted words are not its context
+
+        return (yield from mender.read(ask))
+
+    def _provider(self) -> str:
+        return self.model.provider or self._wire.provider
 
     def _responder_for(self, attempt: Attempt) -> Responder:
         """Who will answer this attempt. It also sets `attempt.model`, whose prices apply.
@@ -104,57 +137,14 @@ class ChatClient(ABC):
             attempt.model = own
         return self._responder if own is self.model else evolve(self._responder, origin=f"{self._address} {name}")
 
-    def _request(self, attempt: Attempt, responder: Responder) -> Any:
-        """Send the request. If the server calls an optional field unsupported, send it once more without that field."""
-        body, stream, sent = self._encode(attempt, responder.origin, responder.refuses)
-        try:
-            return self._send(body, attempt.run, stream)
-        except LLMError as error:
-            if (refused := refused_fields(error, sent)) <= responder.refuses:
-                raise
-        reply = self._send(self._encode(attempt, responder.origin, responder.refuses | refused)[0], attempt.run, stream)
-        # Remembered only now that leaving them out has helped.
-        responder.refuses |= refused
-        return reply
-
-    def _encode(self, attempt: Attempt, origin: str, refuses: frozenset[str]) -> tuple[bytes, bool, set[str]]:
-        """The request's bytes, whether it asks for a stream, and the names of the optional fields in it."""
-        # Later options win, and None removes one.
-        options = {"model": self.model.id, **self._options, **_merge_extra_body(attempt.request or {})}
-        options |= _merge_extra_body(attempt.options)
-        options = {name: value for name, value in options.items() if value is not None}
-        stream = bool(options.get("stream", attempt.stream if self._stream is None else self._stream))
-        options["stream"] = stream
-        key = (self, origin, refuses)
-        fresh = partial(self._encoder, self.model, origin, refuses)
-        try:
-            if "messages" in options or attempt.request is not None:
-                # User code made these messages, and may make them differently each time, so nothing is kept.
-                encoder = fresh()
-                system = encoder.add_entries(list(options.pop("messages")), attempt.messages)
-            else:
-                # The run's encoder leaves the memo while it changes, so that a failure cannot leave half a message.
-                encoder, system = attempt.memo.pop(key, None) or fresh(), attempt.system_prompt
-                if attempt.messages[: len(encoder.history)] != encoder.history:
-                    encoder = fresh()  # the history was pruned or summarised
-                encoder.extend(attempt.messages)
-                attempt.memo[key] = encoder
-            if "tools" in options or attempt.request is not None:
-                tools = [encoder.convert_tool(tool) for tool in options.pop("tools", [])]
-            else:
-                tools = encoder.tools(attempt.tools)
-            return to_bytes(encoder.request(system, tools, options)), stream, encoder.sent
-        except (AttributeError, KeyError, TypeError, ValueError) as error:
-            problem = f"{error} is missing" if isinstance(error, KeyError) else error
-            raise LLMError(f"The request is not JSON in OpenAI's chat format, so it was not sent: {problem}") from error
-
 
 BUILT_IN_CALLS[ChatClient.__call__] = ChatClient._call_model
 models_of.register(ChatClient, lambda client: (client.model,))
+provider_of.register(ChatClient, ChatClient._provider)
 
 
-def _merge_extra_body(options: Mapping[str, Any]) -> Json:
-    """`options` with `extra_body` merged in. The official SDKs take unknown fields so, and people bring the habit."""
-    flat = dict(options)
-    flat.update(flat.pop("extra_body", None) or {})
-    return flat
+def _check_hosted_tools(given: Any) -> list[Json]:
+    tools = list(given or ()) if not isinstance(given, Mapping | str) else [None]
+    if not all(isinstance(tool, Mapping) for tool in tools):
+        raise TypeError('hosted_tools must be a list of dicts, such as [{"type": "web_search"}]; yours go to the agent')
+    return list(to_jsonable(tools))

@@ -2,20 +2,21 @@
 
 import os
 from abc import abstractmethod
-from collections.abc import Generator, Mapping
+from collections.abc import Generator, Iterable, Mapping
 from contextlib import suppress
 from itertools import chain
 from typing import Any, ClassVar, Self
 from urllib.parse import urlsplit
 
 from .._base.cancel import CancelScope, check_timeout
-from .._http.endpoint import Endpoint, HttpError, HttpTimeoutError, Reply, check_headers
+from .._http.endpoint import Endpoint, HttpError, HttpTimeoutError, Reply
+from .._llm.attempt import Attempt
 from .._llm.failures import BadReply, ReportedFailure, failure, to_error
 from ..errors import LLMError
 from ..limits import MAX_REPLY_BYTES
 from ..models import LLMModel, as_model
-from ..run import RunContext
-from ._client import ChatClient
+from ._client import ChatClient, OutputMode
+from ._credentials import Credentials, Headers, Key
 from ._reply_body import is_event_stream, parse_stream, parse_whole
 
 _CHUNKS_FOLLOW = object()
@@ -46,30 +47,38 @@ class HttpChatClient(ChatClient):
         model: LLMModel | str,
         *,
         base_url: str | None = None,
-        api_key: str | None = None,
+        api_key: Key | None = None,
         stream: bool | None = None,
         timeout: float | None = 600,
-        headers: Mapping[str, str] | None = None,
+        headers: Headers | None = None,
+        auth: Any = None,
+        verify: bool | str | os.PathLike[str] = True,
+        cert: str | os.PathLike[str] | tuple[str, str] | None = None,
+        output_mode: OutputMode = None,
+        hosted_tools: Iterable[Mapping[str, Any]] = (),
         **options: Any,
     ) -> None:
         model = as_model(model)
         for name in options.keys() & _NOT_OPTIONS:
             raise TypeError(f"{type(self).__name__} takes no {name}=; {_NOT_OPTIONS[name]}")
         self._timeout = check_timeout(timeout)
-        self._endpoint = self._find_endpoint(base_url or model.base_url)
-        key = self._find_key(api_key)
-        given = {name.lower(): value for name, value in check_headers(headers or {}).items()}
-        own = self._headers_for(key) | (self._headers_from_env() if api_key is None and not key else {})
-        if api_key is None and self._endpoint.has_login:  # the URL's password beats a stray key
-            own.pop("authorization", None)
-        self._headers = {"content-type": "application/json", **own, **given}
-        self._has_key = bool(key or given or "authorization" in own)
+        self._endpoint = self._find_endpoint(base_url or model.base_url, auth=auth, verify=verify, cert=cert)
+        self._credentials = Credentials(
+            api_key,
+            headers,
+            variable=f"{self._env_prefix}_API_KEY",
+            headers_for=self._headers_for,
+            headers_from_env=self._headers_from_env,
+            has_login=self._endpoint.has_login or auth is not None,
+        )
+        self._has_key = self._credentials.are_given or auth is not None
         # The provider's own host always needs a key. Any other server may do without.
         self._needs_key = urlsplit(self._endpoint.name).hostname == urlsplit(self._default_url).hostname
-        # Any header that the user gave may be a credential. Its last word leaves out a scheme such as "Bearer".
-        private = [value.rpartition(" ")[2] for value in (own.get("authorization", ""), *given.values())]
-        super().__init__(model, self._endpoint.name, stream=stream, options=options)
-        self._responder.secrets = (key, *private, *self._endpoint.secrets)
+        name = self._endpoint.name
+        super().__init__(
+            model, name, stream=stream, options=options, output_mode=output_mode, hosted_tools=hosted_tools
+        )
+        self._responder.secrets = tuple(self._endpoint.secrets)
 
     @abstractmethod
     def _path(self, base: str) -> str:
@@ -83,24 +92,13 @@ class HttpChatClient(ChatClient):
         """Credentials that the environment gives in place of a key."""
         return {}
 
-    def _find_endpoint(self, given: str | None) -> Endpoint:
+    def _find_endpoint(self, given: str | None, **connection: Any) -> Endpoint:
         variable = f"{self._env_prefix}_BASE_URL"
         url = given or os.environ.get(variable, "").strip() or self._default_url
         what = "base_url" if given else variable
         Endpoint(url, what)  # so that an error shows the URL as it was typed
         base, mark, query = url.strip().partition("#")[0].partition("?")
-        return Endpoint(self._path(base.rstrip("/")) + mark + query, what)
-
-    def _find_key(self, given: str | None) -> str:
-        """The key from the argument or the environment, without the invisible characters that copying adds."""
-        variable = f"{self._env_prefix}_API_KEY"
-        if not isinstance(given, str | None):
-            raise TypeError(f"api_key must be a string, not {type(given).__name__}")
-        key = (os.environ.get(variable, "") if given is None else given).strip().strip("\ufeff\u200b")
-        if not (key.isascii() and key.isprintable()):
-            what = variable if given is None else "api_key"
-            raise ValueError(f"{what} has a line break or a character that is not ASCII inside it; copy the key again")
-        return key.removeprefix("Bearer ")
+        return Endpoint(self._path(base.rstrip("/")) + mark + query, what, **connection)
 
     def close(self) -> None:
         """Close idle connections. The client stays usable."""
@@ -112,33 +110,43 @@ class HttpChatClient(ChatClient):
     def __exit__(self, *exc_info: object) -> None:
         self.close()
 
-    def _send(self, body: bytes, run: RunContext, stream: bool) -> Any:
+    def _send(self, body: bytes, attempt: Attempt, stream: bool) -> Any:
         if self._needs_key and not self._has_key:
             raise LLMError(f"{self._address} needs a key. {self._key_advice()} For another server, pass base_url=.")
-        exchange = self._post(body, run, stream)
+        try:
+            return self._send_once(body, attempt, stream)
+        except LLMError as error:
+            if error.status != 401 or not self._credentials.may_change:
+                raise
+        return self._send_once(body, attempt, stream)  # a token may have expired since its function gave it
+
+    def _send_once(self, body: bytes, attempt: Attempt, stream: bool) -> Any:
+        exchange = self._post(body, attempt, stream)
         first = next(exchange)  # once started, the generator closes the reply however it ends
         return exchange if first is _CHUNKS_FOLLOW else first
 
-    def _post(self, body: bytes, run: RunContext, stream: bool) -> Generator[Any, None, None]:
+    def _post(self, body: bytes, attempt: Attempt, stream: bool) -> Generator[Any, None, None]:
         """Post the request, and yield either the whole reply, or `_CHUNKS_FOLLOW` and then the chunks of a stream.
 
         A server that was asked for a stream may answer in one piece after all.
         """
-        scope = CancelScope(self._timeout, run.signal)
+        headers = self._credentials.headers(attempt.run, attempt.secrets)
+        scope = CancelScope(self._timeout, attempt.run.signal)
         try:
-            with self._endpoint.request("POST", body=body, headers=self._headers, scope=scope) as reply:
+            with self._endpoint.request("POST", body=body, headers=headers, scope=scope) as reply:
+                attempt.secrets += reply.signed_with
                 if reply.status >= 300:
-                    raise self._error_for_status(reply)
+                    raise self._error_for_status(reply, attempt)
                 pieces, start = reply.chunks(), b""
                 while stream and len(start) < 8 and (piece := next(pieces, b"")):
                     start = (start + piece).lstrip()
                 if stream and is_event_stream(start, reply.headers.get("content-type", "")):
                     reply.max_bytes = _MAX_STREAM_BYTES
                     yield _CHUNKS_FOLLOW
-                    yield from parse_stream(chain([start], pieces))
+                    yield from parse_stream(chain([start], pieces), self._wire)
                     reply.drain()  # so that the connection can be used again
                     return
-                whole = parse_whole(b"".join(chain([start], pieces)) if stream else reply.read())
+                whole = parse_whole(b"".join(chain([start], pieces)) if stream else reply.read(), self._wire)
             yield whole
             return
         except HttpError as error:
@@ -146,13 +154,13 @@ class HttpChatClient(ChatClient):
             advice = " If the model needs longer, raise the client's timeout." if too_slow else ""
             problem = LLMError(f"{error}{advice}", retryable=error.transient)
         except (BadReply, ReportedFailure) as error:
-            problem = to_error(error, self._address, self._responder.secrets)
+            problem = to_error(error, self._address, (*self._responder.secrets, *attempt.secrets))
         raise problem  # outside the handler, so that the server's unredacted words are not its context
 
     def _key_advice(self) -> str:
         return f"Set {self._env_prefix}_API_KEY, or pass api_key=."
 
-    def _error_for_status(self, reply: Reply) -> LLMError:
+    def _error_for_status(self, reply: Reply, attempt: Attempt) -> LLMError:
         """The error for a reply whose status is 300 or more, made from the start of its body."""
         reply.max_bytes = None
         body = b""
@@ -163,4 +171,5 @@ class HttpChatClient(ChatClient):
         advice = ""
         if reply.status == 401 or (reply.status == 403 and not self._has_key):
             advice = f"{'The key was refused' if self._has_key else 'No key was sent'}. {self._key_advice()}"
-        return failure(reply.status, reply.headers, body, self._address, self._responder.secrets, advice)
+        secrets = (*self._responder.secrets, *attempt.secrets)
+        return failure(reply.status, reply.headers, body, self._address, secrets, advice)

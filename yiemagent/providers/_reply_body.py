@@ -8,7 +8,8 @@ from .._base.jsonable import from_json
 from .._http.endpoint import HttpError
 from .._http.sse import EventTooLargeError, ServerEvent, SSEParser
 from .._llm.failures import BadReply, ReportedFailure
-from .._llm.formats.chat_stream import ends_reply
+from .._llm.formats.known import reader_of
+from .._llm.formats.wire import Wire
 
 # What gateways send as an event's data to keep a quiet connection open.
 _KEEP_ALIVE = re.compile(r"(?i)ping|keep-?alive|null|: .*")
@@ -22,14 +23,14 @@ def is_event_stream(start: bytes, content_type: str = "") -> bool:
     return start.startswith((b"data:", b"event:", b"error:", b"id:", b"retry:", b":"))
 
 
-def parse_whole(body: bytes) -> Any:
+def parse_whole(body: bytes, wire: Wire) -> Any:
     """The JSON value in `body`, or an iterator of chunks if it turns out to be an event stream."""
     text = body.decode(errors="replace").removeprefix("\ufeff")
     try:
         value = from_json(text, strict=False)
     except ValueError:
         if is_event_stream(body):  # a server that streams unasked
-            return iter(list(parse_stream([body])))
+            return iter(list(parse_stream([body], wire)))
         if not text.strip():
             raise BadReply("sent an empty reply", retryable=True) from None
         cut_short = text.lstrip().startswith("{")
@@ -39,7 +40,7 @@ def parse_whole(body: bytes) -> Any:
     return value
 
 
-def parse_stream(pieces: Iterable[bytes]) -> Iterator[Any]:
+def parse_stream(pieces: Iterable[bytes], wire: Wire) -> Iterator[Any]:
     """The chunks of an event stream. Raises unless the stream shows that the reply is complete."""
     finished = False
     try:
@@ -47,9 +48,9 @@ def parse_stream(pieces: Iterable[bytes]) -> Iterator[Any]:
             for chunk in _chunks_in(event, whole):
                 if chunk == "[DONE]":  # OpenAI's last event
                     return
-                finished = finished or ends_reply(chunk)
+                finished = finished or reader_of(chunk, wire).ends_reply(chunk)
                 yield chunk
-                if event.event == "message_stop":  # Anthropic's
+                if event.event in wire.last_events:
                     return
     except EventTooLargeError as error:
         raise BadReply(f"sent a reply in which {error}") from None

@@ -3,7 +3,7 @@
 import os
 
 from .._http.endpoint import check_headers
-from .._llm.formats.anthropic import AnthropicEncoder
+from .._llm.formats.anthropic import ANTHROPIC
 from ._over_http import HttpChatClient
 
 
@@ -14,8 +14,7 @@ class AnthropicMessages(HttpChatClient):
     without that option it is the `LLMModel`'s, or else 8,192 on top of any budget for thinking.
     """
 
-    _api = "anthropic"
-    _encoder = AnthropicEncoder
+    _wire = ANTHROPIC
     _env_prefix = "ANTHROPIC"
     _default_url = "https://api.anthropic.com"
 

@@ -7,12 +7,12 @@ from typing import Any
 from .._base.callbacks import with_run
 from .._base.logs import log
 from .._llm.attempt import Attempt
-from .._llm.calling import BUILT_IN_CALLS, PLAIN_CALL, call_model, models_of
+from .._llm.calling import BUILT_IN_CALLS, PLAIN_CALL, call_model, models_of, provider_of
 from .._llm.failures import to_error
 from .._llm.formats.request import Json
 from .._llm.replies.reading import Reading
 from ..errors import ContextOverflowError, LLMError, complaint_of, with_complaint
-from ..models import NO_USAGE, LLMModel
+from ..models import LLMModel
 from ..run import RunContext, raise_if_aborted
 from ._client import ChatClient
 
@@ -20,7 +20,8 @@ from ._client import ChatClient
 class Fallback:
     """An `llm_call` that tries each of its members in order, for each turn, until one answers.
 
-    Any `LLMError` passes the turn on, unless text has reached the caller. The agent's `Retry` repeats the whole round.
+    Any `LLMError` passes the turn on, unless text has reached a caller who cannot take it back.
+    The agent's `Retry` repeats the whole round.
     """
 
     def __init__(self, first: Callable[..., Any], *others: Callable[..., Any]) -> None:
@@ -49,22 +50,24 @@ class Fallback:
         return tuple(model for member in self._members for model in models_of(member))
 
     def _call_model(self, attempt: Attempt, place: str) -> Reading:
-        """Do the work of `call_model` with each member in order. The usage of those that failed counts too."""
+        """Do the work of `call_model` with each member in order. Each is charged at its own prices."""
         errors = []
-        model, request, spent = attempt.model, attempt.request, NO_USAGE
+        model, request = attempt.model, attempt.request
         for position, member in enumerate(self._members):
             attempt.model = model if position == 0 or self._shares_prices(model, member) else None
+            attempt.output_limit = attempt.prefix = None
             # A user's function may change the request, and the next member must not see that.
             attempt.request = request if request is None or isinstance(member, _BUILT_IN) else copy.deepcopy(request)
             try:
                 return (yield from call_model(member, attempt, f"{place}/{position}" if position else place))
             except LLMError as error:
+                if position + 1 < len(self._members) and attempt.caller.take_back_text():
+                    attempt.shown = False
                 if attempt.shown:
                     raise
                 log.warning("Model %d of %d failed: %s", position + 1, len(self._members), error)
                 errors.append(error)
             finally:
-                attempt.usage = spent = spent + attempt.usage
                 attempt.request = request
         raise _all_failed(errors)
 
@@ -78,6 +81,7 @@ class Fallback:
 _BUILT_IN = (ChatClient, Fallback)
 BUILT_IN_CALLS[Fallback.__call__] = Fallback._call_model
 models_of.register(Fallback, Fallback._models)
+provider_of.register(Fallback, lambda fallback: provider_of(fallback._members[0]))
 
 
 def _all_failed(errors: list[LLMError]) -> LLMError:

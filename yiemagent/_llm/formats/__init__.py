@@ -1,1 +1,1 @@
-"""Requests, in the format of each API."""
+"""The wire format of each API, in both directions. Start at `wire.Wire`."""

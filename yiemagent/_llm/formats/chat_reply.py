@@ -1,4 +1,4 @@
-"""Whole replies, in each form that an `llm_call` may return."""
+"""Whole replies in the chat format, with the variants of compatible servers and of users' own functions."""
 
 from typing import Any
 
@@ -39,7 +39,7 @@ def open_envelope(given: Any, draft: Draft, problem: str) -> Json | None:
 
 
 def read_reply(reply: Any, draft: Draft) -> None:
-    """Read plain text, a chat completion, or a lone message such as Anthropic's and Ollama's."""
+    """Read plain text, a chat completion, or a lone message such as Ollama's."""
     if (reply := open_envelope(reply, draft, "returned something that is not a chat reply")) is None:
         return
     if "choices" in reply:
@@ -96,6 +96,7 @@ def read_words(message: Json, choice: Choice) -> None:
     content = message.get("content")
     for block in [content] if isinstance(content, str) else as_list(content, "content blocks"):
         read_block(block, choice)
+    choice.cite(message.get("annotations"))
     if refusal := message.get("refusal"):
         read_block({"type": "refusal", "refusal": refusal}, choice)
 

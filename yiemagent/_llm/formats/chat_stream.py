@@ -1,31 +1,26 @@
-"""Reads the chunks of a streamed reply into a draft: OpenAI's, Anthropic's and Ollama's.
+"""Reads the chunks of a streamed reply into a draft: OpenAI's chat completions, and Ollama's.
 
 The hard part is to tell which call a fragment belongs to. OpenAI gives each call an index, and sends its id and name
 once. Compatible servers leave the index out, reuse it, change the id midway or repeat the name, so those functions
 weigh all three, and whether the arguments so far are a whole object.
 """
 
-from operator import attrgetter
 from typing import Any
 
-from ..replies.draft import Choice, Draft, DraftCall, Fragments, as_dict, as_list, as_text
-from .chat_reply import open_envelope, read_block, read_call, read_finish, read_words
+from ..replies.draft import Choice, Draft, DraftCall, Fragments, as_dict, as_list
+from .chat_reply import open_envelope, read_call, read_finish, read_words
 from .request import Json
 
-_ANTHROPIC_EVENTS = ("message_", "content_block_", "ping")
 _NOT_YET = (None, "", "null")
 _CALL_SIZE = 64  # so that a stream of endless empty calls also meets the size cap
 
 
 def read_chunk(chunk: Any, draft: Draft) -> None:
-    draft.streamed = True
     if (chunk := open_envelope(chunk, draft, "streamed something that is not a chunk of a chat reply")) is None:
         return
     if "choices" in chunk:
         for given in as_list(chunk["choices"], "choices"):
             _read_delta(as_dict(given, "a choice"), draft)
-    elif isinstance(kind := chunk.get("type"), str) and kind.startswith(_ANTHROPIC_EVENTS):
-        _read_anthropic_event(kind, chunk, draft)
     elif "message" in chunk or "delta" in chunk:
         _read_delta(chunk, draft)
 
@@ -37,8 +32,7 @@ def ends_reply(chunk: Any) -> bool:
     if isinstance(choices := chunk.get("choices"), list):
         # Some gateways spell "not yet" as a string.
         return any(isinstance(choice, dict) and choice.get("finish_reason") not in _NOT_YET for choice in choices)
-    delta = chunk.get("delta")
-    return chunk.get("done") is True or (isinstance(delta, dict) and bool(delta.get("stop_reason")))
+    return chunk.get("done") is True
 
 
 def _read_delta(given: Json, draft: Draft) -> None:
@@ -119,7 +113,7 @@ def _starts_another(call: DraftCall, part: DraftCall, *, numbered: bool) -> bool
         return not numbered and not part.id
     if not _starts_arguments(part.arguments) or call.is_placeholder():
         return False
-    return part.arguments != call.written() or not (numbered or part.id)
+    return not call.has_written(part.arguments) or not (numbered or part.id)
 
 
 def _starts_arguments(arguments: Any) -> bool:
@@ -130,38 +124,7 @@ def _starts_arguments(arguments: Any) -> bool:
 def _add_arguments(call: DraftCall, text: str) -> None:
     if call.is_placeholder() and text.strip():
         call.fragments = Fragments()
-    elif text.startswith("{") and call.is_whole() and (text == "{}" or text == call.written()):
+    elif text.startswith("{") and call.is_whole() and (text == "{}" or call.has_written(text)):
         return  # said once more at the end
     if text:
         call.fragments.parts.append(text)
-
-
-def order_calls(calls: list[DraftCall]) -> None:
-    """Calls may begin out of order. Their numbers give the order, if each has its own."""
-    if len({call.index for call in calls if isinstance(call.index, int)}) == len(calls):
-        calls.sort(key=attrgetter("index"))
-
-
-def _read_anthropic_event(kind: str, event: Json, draft: Draft) -> None:
-    """Read one event of the Messages API, in which each block starts, grows by deltas, and stops."""
-    choice = draft.choice()
-    index = event.get("index") if isinstance(event.get("index"), int) else None
-    if kind == "message_start":
-        draft.read_envelope(as_dict(event.get("message"), "a message"))
-    elif kind == "message_delta":
-        read_finish(as_dict(event.get("delta") or {}, "a delta"), choice)
-    elif kind == "content_block_start":
-        calls = len(choice.calls)
-        read_block(event.get("content_block"), choice)
-        draft.grow(_CALL_SIZE)
-        if len(choice.calls) > calls:
-            choice.by_index[index] = choice.calls[-1]
-    elif kind == "content_block_delta":
-        delta = as_dict(event.get("delta"), "a delta")
-        choice.say(as_text(delta.get("text")))
-        choice.say(as_text(delta.get("thinking"), "reasoning"), reasoning=True)
-        if delta.get("type") in ("thinking_delta", "signature_delta"):
-            choice.keep("content", {name: as_text(delta.get(name)) for name in ("type", "thinking", "signature")})
-        if (text := as_text(delta.get("partial_json"), "arguments")) and index in choice.by_index:
-            choice.by_index[index].fragments.parts.append(text)
-            draft.grow(len(text))

@@ -4,20 +4,18 @@ The encoders of the built-in clients start from this form too. An "entry" is one
 """
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ..._base.jsonable import from_json, to_json
-from ...messages import AgentToolCall, AssistantMessage, ImageContent, Message, TextContent, ToolResultMessage, calls_of
+from ...messages import AgentToolCall, AssistantMessage, Message, ToolResultMessage, calls_of
 from ...models import ToolSpec, derived
+from .parts import format_part, inline_text_file
+from .schemas import arrays_in
 
 Json = dict[str, Any]
 
 _NOT_IN_A_NAME = re.compile(r"[^A-Za-z0-9_-]")
-# The keywords of JSON Schema that hold one schema, a list of schemas, or schemas by name.
-_ONE_SCHEMA = ("items", "additionalProperties", "contains", "propertyNames", "unevaluatedProperties")
-_SCHEMA_LISTS = ("anyOf", "oneOf", "allOf", "prefixItems", "items")
-_SCHEMA_MAPS = ("properties", "patternProperties", "$defs", "definitions", "dependentSchemas")
 
 
 def format_request(
@@ -25,7 +23,7 @@ def format_request(
 ) -> Json:
     """The request for one turn, made of fresh objects. It has no opaque fields: see `with_opaque`."""
     formatted = [{"role": "system", "content": [_text_block(system_prompt)]}] if system_prompt else []
-    formatted += [entry for message in messages if (entry := format_message(message))]
+    formatted += [entry for message in messages if (entry := format_message(message, inline_files=True))]
     request: Json = {"messages": formatted}
     specs = tools.values() if isinstance(tools, Mapping) else tools
     if offered := [format_tool(tool) for tool in specs]:
@@ -33,10 +31,15 @@ def format_request(
     return request
 
 
-def format_message(message: Message) -> Json | None:
-    """A message as an entry. None for an assistant message that says nothing, which some servers refuse."""
+def format_message(message: Message, *, inline_files: bool = False) -> Json | None:
+    """A message as an entry. None for an assistant message that says nothing, which some servers refuse.
+
+    With `inline_files`, a text file becomes text, which is the only way in which chat completions take one.
+    """
+    blocks = [part for block in message.content if (part := format_part(block))]
+    if inline_files:
+        blocks = [inline_text_file(block) for block in blocks]
     if isinstance(message, ToolResultMessage):
-        blocks = _blocks(message)
         if message.decision is not None and (edited := message.decision.arguments) is not None:
             blocks.insert(
                 0, {"type": "text", "text": f"[A person changed this call's arguments to: {to_json(edited)}]"}
@@ -45,7 +48,6 @@ def format_message(message: Message) -> Json | None:
     if calls := calls_of(message):
         tool_calls = [format_call(call) for call in calls]
         return {"role": "assistant", "content": message.text or None, "tool_calls": tool_calls}
-    blocks = _blocks(message)
     if isinstance(message, AssistantMessage) and not any(block.get("text", "image").strip() for block in blocks):
         return None
     return {"role": message.role, "content": blocks}
@@ -53,17 +55,6 @@ def format_message(message: Message) -> Json | None:
 
 def _text_block(text: str) -> Json:
     return {"type": "text", "text": text}
-
-
-def _blocks(message: Message) -> list[Json]:
-    blocks = []
-    for block in message.content:
-        if isinstance(block, TextContent):
-            blocks.append(_text_block(block.text))
-        elif isinstance(block, ImageContent):
-            url = block.url or f"data:{block.mime_type};base64,{block.data}"
-            blocks.append({"type": "image_url", "image_url": {"url": url}})
-    return blocks
 
 
 def format_call(call: AgentToolCall) -> Json:
@@ -86,25 +77,6 @@ def _tool_json(tool: ToolSpec) -> str:
         array.setdefault("items", {})  # OpenAI refuses an array without it
     function = {"name": tool.name, "description": tool.description, "parameters": schema}
     return to_json({"type": "function", "function": function})
-
-
-def arrays_in(root: Any) -> Iterator[Json]:
-    """The parts of a schema that describe an array, and not those that only look so, such as a default value."""
-    pending: list[Any] = [root]
-    while pending:
-        schema = pending.pop()
-        if not isinstance(schema, dict):
-            continue
-        kinds = schema["type"] if isinstance(schema.get("type"), list) else [schema.get("type")]
-        if "array" in kinds:
-            yield schema
-        for keyword, value in schema.items():
-            if isinstance(value, list) and keyword in _SCHEMA_LISTS:
-                pending += value
-            elif isinstance(value, dict) and keyword in _SCHEMA_MAPS:
-                pending += value.values()
-            elif keyword in _ONE_SCHEMA:
-                pending.append(value)
 
 
 def blocks_of(content: Any) -> list[Any]:

@@ -1,7 +1,6 @@
 """A reply as it is being put together, and the parts that whole replies and streams share."""
 
 import re
-from itertools import pairwise
 from typing import Any
 
 from attrs import asdict, define, field
@@ -14,6 +13,9 @@ from ..formats.request import Json
 # The finish reasons that mean a token limit was reached, and those that mean nothing went wrong.
 CUT_OFF = ("length", "max_tokens", "max_output_tokens", "model_length", "model_context_window_exceeded")
 USUAL_FINISHES = ("stop", "tool_calls", "")
+
+# The provider stopped its own work part way, and goes on if it is sent the reply back.
+PAUSED = "pause_turn"
 
 _CACHE_READ_NAMES = ("cached_tokens", "prompt_cache_hit_tokens", "cache_read_tokens", "cacheReadTokens")
 # An escape, a quotation mark or a brace: all that decides where a JSON object ends.
@@ -66,10 +68,15 @@ class Fragments:
     _in_string: bool = False
     _escaped: bool = False
     _closed: bool = False
+    _length: int = 0
+    _last: str = ""
+    _cumulative: bool = True  # some servers send all that they have so far, each time
 
     def is_whole(self) -> bool:
         """Whether they end where an object closes."""
         for part in self.parts[self._scanned :]:
+            self._length += len(part)
+            self._cumulative, self._last = self._cumulative and part.startswith(self._last), part
             # If the last part ended in a backslash, the search starts past the character that it escapes.
             marks, self._escaped = _STRUCTURE.findall(part, self._escaped), False
             for mark in marks:
@@ -84,13 +91,20 @@ class Fragments:
         self._scanned = len(self.parts)
         return self._closed and not (self._depth or self._in_string)
 
+    def _last_is_all(self) -> bool:
+        self.is_whole()  # brings the scan up to date
+        return self._cumulative and Fragments(self.parts[-1:]).is_whole()
+
     def text(self) -> str:
-        parts = self.parts
-        # Some servers send all that they have so far, each time.
-        cumulative = all(later.startswith(part) for part, later in pairwise(parts))
-        if cumulative and Fragments(parts[-1:]).is_whole():
-            return parts[-1]
-        return join_surrogates("".join(parts))
+        if len(self.parts) > 1 and self._last_is_all():
+            return self.parts[-1]
+        return join_surrogates("".join(self.parts))
+
+    def spell(self, text: Any) -> bool:
+        """Whether `text()` equals `text`, at a cost that does not grow with the number of parts."""
+        if not isinstance(text, str):
+            return False
+        return self.parts[-1] == text if self._last_is_all() else self._length <= 2 * len(text) and self.text() == text
 
 
 @define
@@ -110,6 +124,9 @@ class DraftCall:
     def written(self) -> Any:
         """The arguments so far, as text or as a parsed value."""
         return self.fragments.text() if self.fragments.parts else self.arguments
+
+    def has_written(self, arguments: Any) -> bool:
+        return self.fragments.spell(arguments) if self.fragments.parts else bool(self.arguments == arguments)
 
     def is_empty(self) -> bool:
         return not (self.fragments.parts or self.arguments)
@@ -138,12 +155,29 @@ class Choice:
     refused: bool = False
     numbered: bool = False  # the server gave it an index above 0, as it does for a true alternative
     by_delta: bool = False  # its answer has begun to come in deltas
+    why: str = ""  # the server's reason for a refusal
+    # The reply's blocks or items as they came, if they are to go back so. `hosted`: some are the provider's own work.
+    blocks: list[Json] = field(factory=list)
+    hosted: bool = False
+    sources: list[tuple[str, str]] = field(factory=list)  # the URL and title of each citation
+    progress: Any = None  # what a format needs to remember between the chunks of a stream
 
     def say(self, text: str, *, reasoning: bool = False) -> None:
         """Add text, or reasoning, for the reader to take."""
         if text:
             self.unread.append((reasoning, text))
             self.has_text = self.has_text or not (reasoning or text.isspace())
+
+    def cite(self, citations: Any) -> None:
+        """Note citations, in the form of any format. What is not one is passed over, as the answer is whole without."""
+        for citation in citations if isinstance(citations, list) else ():
+            if isinstance(citation, dict) and isinstance(citation.get("url_citation"), dict):
+                citation = citation["url_citation"]
+            if isinstance(citation, dict):
+                url = _first_text(citation, "url", "source")
+                title = _first_text(citation, "title", "document_title", "filename")
+                if url or title:
+                    self.sources.append((url, title))
 
     def keep(self, name: str, piece: Any) -> None:
         """Add a piece of the opaque field `name`."""
@@ -159,6 +193,7 @@ class Draft:
     labels: dict[str, str] = field(factory=dict)  # api, provider, model
     streamed: bool = False
     size: int = 0
+    output_limit: int | None = None  # the one that the request set
 
     def choice(self, index: object = 0) -> Choice:
         return self.choices.setdefault(index, Choice())
@@ -191,20 +226,34 @@ class Draft:
 
     def usage(self) -> LLMUsage:
         """The counts in our terms, in which input includes cached tokens and output includes reasoning."""
-        counts = self.counts
-        details = counts.get("prompt_tokens_details") or counts.get("input_tokens_details")
-        if isinstance(details, dict):
-            counts = details | counts
-        # Anthropic alone leaves the cache out of its figure for input.
-        read = _count(counts, "cache_read_input_tokens")
-        written = _count(counts, "cache_creation_input_tokens")
-        given = _count(counts, "prompt_tokens", "inputTokens") or _count(counts, "input_tokens") + read + written
-        made = _count(counts, "completion_tokens", "outputTokens", "output_tokens")
-        if given and "prompt_tokens" in counts:  # Gemini and xAI bill reasoning that only the total shows
-            made = max(made, _count(counts, "total_tokens") - given)
-        read = read or _count(counts, *_CACHE_READ_NAMES)
-        written = written or _count(counts, "cache_write_tokens", "cacheWriteTokens")
-        return LLMUsage(given, made, read, written)
+        steps = self.counts.get("iterations")
+        if isinstance(steps, list) and all(isinstance(step, dict) for step in steps):
+            # Anthropic's own total leaves out steps such as a compaction, which are paid for too.
+            stated, total = _usage_in(self.counts), sum(map(_usage_in, steps), LLMUsage())
+            return LLMUsage(**{name: max(count, getattr(stated, name)) for name, count in asdict(total).items()})
+        return _usage_in(self.counts)
+
+
+def _usage_in(counts: Json) -> LLMUsage:
+    for name in ("prompt_tokens_details", "input_tokens_details", "completion_tokens_details", "output_tokens_details"):
+        if isinstance(counts.get(name), dict):
+            counts = counts[name] | counts
+    # Anthropic alone leaves the cache out of its figure for input.
+    read = _count(counts, "cache_read_input_tokens")
+    written = _count(counts, "cache_creation_input_tokens")
+    given = _count(counts, "prompt_tokens", "inputTokens") or _count(counts, "input_tokens") + read + written
+    made = _count(counts, "completion_tokens", "outputTokens", "output_tokens")
+    reasoning = _count(counts, "reasoning_tokens", "thinking_tokens")
+    if given and "prompt_tokens" in counts:  # Gemini and xAI bill reasoning that only the total shows
+        unseen = max(_count(counts, "total_tokens") - given - made, 0)
+        made, reasoning = made + unseen, reasoning or (unseen if made else 0)
+    read = read or _count(counts, *_CACHE_READ_NAMES)
+    written = written or _count(counts, "cache_write_tokens", "cacheWriteTokens")
+    return LLMUsage(given, made, read, written, reasoning_tokens=min(reasoning, made))
+
+
+def _first_text(fields: Json, *names: str) -> str:
+    return next((fields[name] for name in names if fields.get(name) and isinstance(fields[name], str)), "")
 
 
 def _count(counts: Json, *names: str) -> int:

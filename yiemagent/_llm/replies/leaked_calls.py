@@ -4,6 +4,7 @@ Each `_read_...` function takes the text and a position, and returns what it fou
 that is begun and cannot be read comes back with an error, so that the model is asked to make it again.
 """
 
+import ast
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -14,10 +15,15 @@ from .arguments import read_name
 from .draft import DraftCall
 
 # DeepSeek's mark inside its XML tags.
-_DSML = "(?:｜DSML｜)?"
+_DSML = "(?:｜｜DSML｜｜|｜DSML｜)?"
 # What stands around a call or a list of calls. Models mix these up and leave some out, so any may pair with any.
 _WRAPPERS = {
     "<tool_call>": "</tool_call>",  # Hermes, Qwen, GLM
+    "<tool_calls>": "</tool_calls>",  # Hunyuan, Jamba
+    "<longcat_tool_call>": "</longcat_tool_call>",
+    "<|tool_call_start|>": "<|tool_call_end|>",  # LFM
+    "<|python_start|>": "<|python_end|>",  # Llama 4
+    "<|action_start|><|plugin|>": "<|action_end|>",  # InternLM
     "<function_call>": "</function_call>",
     "<function_calls>": "</function_calls>",
     "<minimax:tool_call>": "</minimax:tool_call>",
@@ -29,14 +35,20 @@ _WRAPPERS = {
     "<|tool_call|>": "<|/tool_call|>",  # Granite, Phi
     "<|tool_call>": "<tool_call|>",  # Gemma
     "<|channel|>commentary to=": "<|call|>",  # gpt-oss
+    # The same, from a server that strips special tokens.
+    "assistantcommentary to=": "<|call|>",
+    "commentary to=": "<|call|>",
+    "to=functions.": "<|call|>",
     "<|tool_calls_section_begin|>": "<|tool_calls_section_end|>",  # Kimi
     "<|tool_call_begin|>": "<|tool_call_end|>",
     "<｜tool▁calls▁begin｜>": "<｜tool▁calls▁end｜>",  # DeepSeek
     "<｜tool▁call▁begin｜>": "<｜tool▁call▁end｜>",
     "<｜DSML｜function_calls>": "</｜DSML｜function_calls>",
     "<｜DSML｜tool_calls>": "</｜DSML｜tool_calls>",
+    "<｜｜DSML｜｜function_calls>": "</｜｜DSML｜｜function_calls>",
+    "<｜｜DSML｜｜tool_calls>": "</｜｜DSML｜｜tool_calls>",
 }
-OPENERS = (*_WRAPPERS, "<function=", "<invoke name=", "<｜DSML｜invoke name=")
+OPENERS = (*_WRAPPERS, "<function=", "<invoke name=", "<｜DSML｜invoke name=", "<｜｜DSML｜｜invoke name=")
 
 # Parts of the patterns below.
 _OPENER = "|".join(map(re.escape, _WRAPPERS))
@@ -44,7 +56,7 @@ _CLOSER = "|".join(map(re.escape, _WRAPPERS.values()))
 _NAME = r"([\w.-]{1,128}+)"
 _NAME_THEN_JSON = (
     rf"(?:function<｜tool▁sep｜>)?{_NAME}(?::\d+)?"
-    r"(?:\s|\[ARGS\]|\[CALL_ID\]\w+|<\|\w+\|>|<｜tool▁sep｜>|```|json)*+(?=\{)"
+    r"(?:\s|\[ARGS\]|\[CALL_ID\]\w+|<\|\w+\|>|<｜tool▁sep｜>|```|json|code)*+(?=\{)"
 )
 _UNREADABLE = "the call is not complete, or not well formed"
 _ANSWER_TOOL = "final_answer"  # on offer when the caller wants JSON back
@@ -73,6 +85,9 @@ def read_leaked(text: str, start: int, tools: Mapping[str, ToolSpec]) -> tuple[l
         # GLM: the name, and then keys and values in tags
         pair = r"<arg_key>([^<>]*)</arg_key>\s*<arg_value>"
         calls, end = _read_pairs(text, head.end(), head[1], tools, pair, "</arg_value>", "</tool_call>")
+    elif re.compile(rf"\[?\s*{_NAME}\(").match(text, at):
+        # LFM and Llama: [NAME(key="value"), ...]
+        calls, end = _read_python(text, at)
     else:
         calls, end = _read_objects(text, at)
     if not calls:
@@ -138,6 +153,35 @@ def _read_gemma(text: str, at: int, name: str) -> tuple[list[DraftCall], int]:
     parts[1::2] = map(to_json, parts[1::2])
     parts[::2] = [re.sub(r"(?<=[{,])\s*+([\w-]++):", r'"\1":', part) for part in parts[::2]]
     return [DraftCall(name=name, arguments="".join(parts))], end
+
+
+def _read_python(text: str, at: int) -> tuple[list[DraftCall], int]:
+    """Calls as Python writes them, with literals for values. The text is only parsed, and never run."""
+    closer = re.compile(f"{_CLOSER}|{_OPENER}").search(text, at)
+    end = closer.start() if closer else len(text)
+    try:
+        tree = ast.parse(text[at:end].strip(), mode="eval").body
+        return [_python_call(node) for node in (tree.elts if isinstance(tree, ast.List | ast.Tuple) else [tree])], end
+    except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
+        name = text[at:end].partition("(")[0].lstrip("[").strip()
+        return [DraftCall(name=name, error=_UNREADABLE)], end
+
+
+def _python_call(node: ast.expr) -> DraftCall:
+    if not isinstance(node, ast.Call):
+        raise ValueError("not a call")
+    name = ast.unparse(node.func)
+    if node.args or any(keyword.arg is None for keyword in node.keywords):
+        return DraftCall(name=name, error="each must be given with its parameter's name")
+    arguments = {keyword.arg: ast.literal_eval(_JsonWords().visit(keyword.value)) for keyword in node.keywords}
+    return DraftCall(name=name, arguments=arguments)
+
+
+class _JsonWords(ast.NodeTransformer):
+    """Reads JSON's `true`, `false` and `null`, which models mix into Python. Any other name raises `ValueError`."""
+
+    def visit_Name(self, node: ast.Name) -> ast.Constant:
+        return ast.Constant(from_json(node.id))
 
 
 def _read_objects(text: str, at: int) -> tuple[list[DraftCall], int]:

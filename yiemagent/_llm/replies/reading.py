@@ -5,6 +5,7 @@ import secrets
 import string
 from collections.abc import Callable, Generator, Iterator
 from contextlib import suppress
+from operator import attrgetter
 from typing import Any
 
 from attrs import define, evolve, field
@@ -13,15 +14,16 @@ from ... import messages
 from ..._base.jsonable import to_jsonable
 from ..._base.logs import log
 from ...limits import MAX_BATCH_CALLS
-from ...messages import AssistantMessage, calls_of
+from ...messages import AssistantMessage, calls_of, kept_of
 from ...run import raise_if_aborted
 from ..attempt import Attempt
 from ..failures import BadReply
-from ..formats.chat_reply import read_reply
-from ..formats.chat_stream import order_calls, read_chunk
+from ..formats.known import reader_of
+from ..formats.wire import Wire
+from ..kept import keep
 from ..opaque import REASONING_FIELDS
 from .arguments import read_arguments, read_name
-from .draft import CUT_OFF, Choice, Draft, DraftCall
+from .draft import CUT_OFF, PAUSED, Choice, Draft, DraftCall, dump_sdk_object
 from .opaque_pieces import join_opaque
 from .think_tags import Delta, TextReader
 
@@ -47,42 +49,56 @@ class Responder:
 
     name: str  # for errors
     origin: str  # marks its messages, so that their opaque fields go back to it alone
-    api: str = ""
+    wire: Wire | None = None  # None for a user's own function
     # Keys and passwords, to be kept out of errors.
     secrets: tuple[str, ...] = field(default=(), repr=False)
-    # Fields that it called unsupported.
-    refuses: frozenset[str] = frozenset()
+    # The mends that it has needed for any conversation, such as leaving out a field that it does not know.
+    mends: frozenset[str] = frozenset()
     # Its last reply had `</think>` with no `<think>`.
     begins_in_thought: bool = False
 
 
-def read(reply: Any, attempt: Attempt, responder: Callable[[], Responder]) -> Reading:
-    """Read a whole reply or a stream of chunks, and close the stream. Sets `attempt.usage`, also if it fails.
+def read(reply: Any, attempt: Attempt, responder: Callable[[], Responder], wire: Wire | None = None) -> Reading:
+    """Read a whole reply or a stream of chunks, and close the stream. Usage is charged as soon as it is reported.
 
-    `responder` is a function because a user's generator chooses its client only once it is being read.
+    `responder` is a function because a user's generator chooses its client only once it is being read. `wire` is the
+    reply's format, if that is known.
     """
-    draft = Draft()
-    reader = message = None
+    draft = Draft(streamed=isinstance(reply, Iterator))
+    meter = attempt.meter()
+    reader = None
     try:
         if inspect.iscoroutine(reply) or (hasattr(reply, "__aiter__") and not isinstance(reply, Iterator)):
             raise BadReply("returned an async result; use the blocking client, such as OpenAI and not AsyncOpenAI")
+        used: dict[Wire, None] = {}
         if isinstance(reply, AssistantMessage):
             _read_message(reply, draft)
         elif not isinstance(reply, Iterator):
-            read_reply(reply, draft)
+            reply = dump_sdk_object(reply)
+            used[form := reader_of(reply, wire)] = None
+            form.read_reply(reply, draft)
         else:
-            for chunk in reply:
-                raise_if_aborted(attempt.run.signal)
-                read_chunk(chunk, draft)
+            counted: dict[str, Any] = {}
+            for chunk in map(dump_sdk_object, reply):
+                used[form := reader_of(chunk, wire)] = None
+                form.read_chunk(chunk, draft)
                 reader = reader or _text_reader(attempt, responder())
+                if draft.counts != counted:  # at once, as an abort may end the run while this generator is suspended
+                    counted = dict(draft.counts)
+                    meter(draft.usage())
+                raise_if_aborted(attempt.run.signal)
                 for delta in _take_unread(draft, reader):
                     yield delta
                     raise_if_aborted(attempt.run.signal)
         raise_if_aborted(attempt.run.signal)
         reader = reader or _text_reader(attempt, responder())
+        draft.output_limit = attempt.output_limit
+        for form in used:
+            form.finish(draft)
         message = _to_message(draft, reader, attempt, responder())
     finally:
-        attempt.usage = message.usage if message else draft.usage()
+        responder()  # which settles whose prices apply
+        meter(draft.usage())
         if isinstance(reply, Iterator) or inspect.iscoroutine(reply):
             _close(reply)
     # All the deltas of a whole reply, or those that a stream held back until its end.
@@ -135,6 +151,7 @@ def _with_extras_of(given: AssistantMessage, message: AssistantMessage) -> Assis
         content=(*message.content, *(part for part in given.content if isinstance(part, messages.ImageContent))),
         metadata=to_jsonable(given.metadata),
         opaque=to_jsonable(given.opaque),
+        _kept=kept_of(given),
         origin=given.origin or message.origin,
     )
 
@@ -161,6 +178,8 @@ def _stop_reason(choice: Choice) -> str:
     finish = choice.finish
     if finish in CUT_OFF:
         return "length"
+    if finish == PAUSED:
+        return PAUSED
     if choice.refused or finish.startswith(_REFUSED):
         return "refusal"
     if any(word in finish for word in _FAILED):
@@ -169,20 +188,22 @@ def _stop_reason(choice: Choice) -> str:
 
 
 def _to_message(draft: Draft, reader: TextReader, attempt: Attempt, responder: Responder) -> AssistantMessage:
-    """Finish the draft as a message. Raises `BadReply` if it has neither text nor calls."""
+    """Finish the draft as a message. Raises `BadReply` if it has neither text nor calls, and needs them."""
     choice = _one_choice(draft, attempt)
     stop_reason = _stop_reason(choice)
     if choice.unread:
         reader.think("".join([text for is_reasoning, text in choice.unread if is_reasoning]))
         reader.feed("".join([text for is_reasoning, text in choice.unread if not is_reasoning]), last=True)
-    order_calls(choice.calls)
+    _order_calls(choice.calls)
     calls = _to_calls(choice.calls, attempt, stop_reason)
     # Calls in the text count only if the server parsed none. Otherwise their repeats are just cut out.
     leaked = reader.finish((lambda call: _repeats(call, calls)) if calls else None)
     calls = calls or _to_calls(leaked, attempt, stop_reason)
     text, reasoning = "".join(reader.text), "".join(reader.reasoning).strip()
+    if not calls and not text.strip() and stop_reason == "end_turn":
+        calls = _to_calls(_calls_that_end(reasoning, _text_reader(attempt, Responder("", ""))), attempt, stop_reason)
     if not calls and not text.strip():
-        raise _empty_reply_error(stop_reason, reasoning)
+        _check_silence(choice, stop_reason, reasoning, attempt)
     # A reply that was cut off may have ended before its `</think>`, and so teaches nothing.
     if stop_reason != "length":
         responder.begins_in_thought = reader.began_in_thought
@@ -191,23 +212,50 @@ def _to_message(draft: Draft, reader: TextReader, attempt: Attempt, responder: R
     if not calls and not (attempt.messages and isinstance(attempt.messages[-1], messages.ToolResultMessage)):
         # Plain reasoning is wanted back only from exchanges with calls. Elsewhere it would just fill the window.
         opaque = {name: value for name, value in opaque.items() if name not in REASONING_FIELDS}
-    facts: dict[str, Any] = {"api": responder.api, "usage": draft.usage(), "origin": responder.origin, "opaque": opaque}
+    facts: dict[str, Any] = {
+        "api": responder.wire.api if responder.wire else "",
+        "usage": draft.usage(),
+        "origin": responder.origin,
+        "opaque": opaque,
+    }
     if attempt.model:
         facts |= {"provider": attempt.model.provider, "model": attempt.model.id}
     facts |= draft.labels  # what the server says of itself counts for more
+    if responder.wire is None or len(calls) != len(choice.calls):
+        choice.blocks = []  # nothing could send them back, or they do not hold the calls that are to be answered
+    facts["_kept"] = keep(choice, text, calls, attempt.prefix)
     if calls:
         return messages.AssistantMessageToolCall(content, tool_calls=calls, **facts)
     return AssistantMessage(content, stop_reason=stop_reason, **facts)
 
 
-def _empty_reply_error(stop_reason: str, reasoning: str) -> BadReply:
+def _order_calls(calls: list[DraftCall]) -> None:
+    """A stream's calls may begin out of order. Their numbers give the order, if each has its own."""
+    if len({call.index for call in calls if isinstance(call.index, int)}) == len(calls):
+        calls.sort(key=attrgetter("index"))
+
+
+def _calls_that_end(reasoning: str, reader: TextReader) -> list[DraftCall]:
+    """The calls of a model that never closed its thought, so that its server took them for more reasoning."""
+    reader.feed(reasoning, last=True)
+    calls = reader.finish()
+    return calls if reasoning.startswith("".join(reader.text)) else []  # else the thought went on after them
+
+
+def _check_silence(choice: Choice, stop_reason: str, reasoning: str, attempt: Attempt) -> None:
+    """Raise `BadReply` for a reply with no text and no calls, unless the loop can go on from it."""
     if stop_reason == "length":
-        return BadReply("reached its token limit before it gave any answer; raise max_tokens or shorten the prompt")
+        problem = "reached its token limit before it gave any answer; raise max_tokens or shorten the prompt"
+        raise BadReply(problem, cut_off=True)
     if stop_reason == "refusal":
-        return BadReply("refused the request or filtered the reply, and gave no text")
+        raise BadReply("refused the request or filtered the reply, and gave no text", choice.why or ...)
+    if choice.hosted or stop_reason == PAUSED or attempt.silence == "is a reply":
+        return
+    if attempt.silence == "is final":
+        raise BadReply("gave an empty answer after a tool's result, and again when it was asked for one")
     if reasoning:
-        return BadReply("sent reasoning and an empty answer", retryable=True)
-    return BadReply("sent an empty reply. Some servers do so when the prompt does not fit their window", retryable=True)
+        raise BadReply("sent reasoning and an empty answer", retryable=True)
+    raise BadReply("sent an empty reply. Some servers do so when the prompt does not fit their window", retryable=True)
 
 
 def _repeats(leaked: DraftCall, calls: list[messages.AgentToolCall]) -> bool:
