@@ -135,3 +135,35 @@ def anthropic_events(reply):
     usage = {"output_tokens": reply["usage"]["output_tokens"]}
     events += [{"type": "message_delta", "delta": {"stop_reason": reply["stop_reason"]}, "usage": usage}]
     return [f"event: {event['type']}\ndata: {json.dumps(event)}\n\n" for event in [*events, {"type": "message_stop"}]]
+
+
+def responses_reply(*items, **fields):
+    """A reply of the Responses API. A string is a message with that text."""
+
+    def message(text):
+        content = [{"type": "output_text", "text": text, "annotations": []}]
+        return {"type": "message", "id": "msg_1", "role": "assistant", "status": "completed", "content": content}
+
+    output = [message(item) if isinstance(item, str) else item for item in items]
+    usage = {"input_tokens": 10, "output_tokens": 5, "output_tokens_details": {"reasoning_tokens": 3}}
+    return {
+        "object": "response",
+        "status": "completed",
+        "incomplete_details": None,
+        "output": output,
+        "usage": usage,
+    } | fields
+
+
+def responses_events(reply):
+    """A whole reply as the lines of a stream of the Responses API."""
+    events = [{"type": "response.created", "response": reply | {"output": [], "status": "in_progress", "usage": None}}]
+    for item in reply["output"]:
+        events.append({"type": "response.output_item.added", "item": item | {"encrypted_content": "not yet"}})
+        for part in item["content"] if item["type"] == "message" else ():
+            events += [
+                {"type": "response.output_text.delta", "delta": text} for text in (part["text"][:3], part["text"][3:])
+            ]
+        events.append({"type": "response.output_item.done", "item": item})
+    events.append({"type": f"response.{reply['status']}", "response": reply})
+    return [f"event: {event['type']}\ndata: {json.dumps(event)}\n\n" for event in events]

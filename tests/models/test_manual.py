@@ -2,7 +2,7 @@
 
 import base64
 
-from tests.models.kit import PIXEL
+from tests.models.kit import PIXEL, anthropic_reply, responses_reply
 from tests.support.docs import run_page
 from tests.support.llm_server import completion
 
@@ -13,6 +13,8 @@ def offers(request, name):
 
 def test_the_page_runs(serve, tmp_path, monkeypatch, capsys):
     def model(request):
+        if not request.path.endswith("/completions"):
+            return anthropic_reply("Hello.") if request.path.endswith("/messages") else responses_reply("Hello.")
         last = request.json["messages"][-1]
         if offers(request, "final_answer"):
             return completion(calls=[("final_answer", {"city": "Porto", "celsius": 19})])
@@ -24,7 +26,25 @@ def test_the_page_runs(serve, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("ANTHROPIC_BASE_URL", server.root)
     (tmp_path / "label.png").write_bytes(base64.b64decode(PIXEL))
-    names = run_page("models.md", replace={"http://127.0.0.1:8080/v1": server.url})
+    monkeypatch.setenv("OPENAI_BASE_URL", server.url)
+    for name in ("AZURE_OPENAI_API_KEY", "GEMINI_API_KEY"):
+        monkeypatch.setenv(name, name.lower())
+    hosts = [
+        "http://127.0.0.1:8080",
+        "https://my-resource.openai.azure.com",
+        "https://generativelanguage.googleapis.com",
+    ]
+    names = run_page("models.md", replace=dict.fromkeys(hosts, server.root))
+    for recipe in ("gpt", "claude", "azure", "gemini"):
+        assert server.root in repr(names[recipe])
+        assert names["ask_agent"](names["YiemAgent"](names[recipe]), "Hi").text == "Hello."
+    gpt, claude, azure, gemini = server.requests[-4:]
+    assert (gpt.json["reasoning"], claude.json["cache_control"]) == ({"effort": "low"}, {"type": "ephemeral"})
+    assert (azure.path, azure.headers["api-key"]) == ("/openai/v1/responses", "azure_openai_api_key")
+    assert (gemini.path, gemini.headers["authorization"]) == (
+        "/v1beta/openai/chat/completions",
+        "Bearer gemini_api_key",
+    )
     names["sdk"].close()
     assert capsys.readouterr().out.count("Porto: Dry, 19C.") == 2
     assert (names["forecast"], names["response"].text) == (names["Forecast"]("Porto", 19), "Hello.")

@@ -1,6 +1,7 @@
 """The official packages as judges of what we send, and as `llm_call`s."""
 
 import collections.abc
+import functools
 import types
 import typing
 
@@ -28,6 +29,11 @@ ASKS = completion("Checking.", calls=[("get_weather", {"city": "Porto"})])
 both_ways = pytest.mark.parametrize("streaming", [False, True], ids=["ask", "stream"])
 
 
+@functools.cache
+def fields_of(kind):
+    return typing_extensions.get_type_hints(kind, include_extras=True)
+
+
 def fits(value, kind):
     """Whether a JSON value has a type of the SDKs. Unlike their own validators, it allows no unknown key."""
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
@@ -38,7 +44,7 @@ def fits(value, kind):
     if origin is typing.Literal:
         return value in arguments
     if typing_extensions.is_typeddict(kind):
-        fields = typing_extensions.get_type_hints(kind, include_extras=True)
+        fields = fields_of(kind)
         required = {name for name, field in fields.items() if typing.get_origin(field) is typing.Required}
         return (
             isinstance(value, dict)

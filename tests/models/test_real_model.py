@@ -10,6 +10,7 @@ from yiemagent import (
     AnthropicMessages,
     ContextOverflowError,
     OpenAIChat,
+    OpenAIResponses,
     TurnEndEvent,
     YiemAgent,
     abort_agent,
@@ -63,3 +64,12 @@ def test_a_prompt_that_is_too_long_overflows(kind, stream):
     with pytest.raises(ContextOverflowError, match="context size") as raised:
         ask_agent(YiemAgent(kind("smol", base_url=URL, stream=stream)), "wine and cheese " * 2000)
     print(raised.value)
+
+
+def test_the_responses_api_streams_an_answer_and_takes_it_back():
+    with OpenAIResponses("smol", base_url=URL, temperature=0, max_tokens=12) as client:
+        agent = YiemAgent(client, messages=HISTORY)
+        for question in ("Tell me about wine.", "And about cheese?"):
+            events = list(stream_agent(agent, question))
+            deltas = texts(events)
+            assert len(deltas) > 1 and "".join(deltas) == events[-1].response.text

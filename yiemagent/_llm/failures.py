@@ -59,7 +59,8 @@ _DAILY_QUOTA = re.compile(r'"quotaId": "[^"]*PerDay')  # Gemini
 # Local servers, such as llama.cpp and Ollama, answer 500 to requests that can never succeed.
 _BAD_REQUEST_AS_5XX = any_of(
     r"jinja|chat[_ ]template|template ?error|roles must alternate|requires more system memory",
-    r"failed to parse (messages|tools)",
+    r"failed to parse (messages|tools)|schema conversion failed|failed to parse grammar",
+    r"required for image input|(failed|unable) to (load|process|decode) (the )?image|image: unknown format",
     r"(is not|not) supported|does not support|requires --",
 )
 # The model wrote a call or an answer that its own server could not use. Another sample may well be right.
@@ -173,8 +174,7 @@ def failure(
     told = {"true": True, "false": False}.get(str(headers.get("x-should-retry")).lower())
     retryable = _is_transient(status, verdict) if told is None else told
     error = LLMError(message, status=status, retryable=retryable, retry_after=wait)
-    # A slip is no complaint about the request, whatever words of the model's it quotes.
-    return with_complaint(error, Complaint("" if _MODELS_SLIP.search(verdict) else redact(verdict, secrets)))
+    return with_complaint(error, Complaint(redact(verdict, secrets)))
 
 
 def _advice(status: int | None, headers: Mapping[str, str], said: str) -> str:

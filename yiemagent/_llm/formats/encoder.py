@@ -2,21 +2,21 @@
 
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
 from attrs import frozen
 
 from ..._base.jsonable import from_json, refuse_nan, to_compact_json
-from ...messages import AssistantMessage, Message, ToolResultMessage, kept_of
+from ...messages import AssistantMessage, Message, ToolResultMessage, calls_of, kept_of
 from ...models import LLMModel, ToolSpec, derived
 from ..kept import blocks_for, checksum, digest_of
 from ..mends.applied import BOUND, Mends, note_for
 from ..opaque import sources_of, with_opaque
 from ..replies.draft import PAUSED
 from .parts import is_media
-from .request import Json, blocks_of, format_message, format_tool, well_formed
+from .request import Json, blocks_of, format_message, format_tool, text_in, well_formed
 from .schemas import with_plain_top
 
 _NO_IMAGE = "[An image was left out: this model does not take images.]"
@@ -74,15 +74,31 @@ class Encoder(ABC):
 
     def extend(self, messages: tuple[Message, ...]) -> None:
         """Convert what `messages` adds. They must begin with `history`."""
-        for message in messages[len(self.history) :]:
-            self._add_from(format_message(message) or {"role": "assistant", "content": None}, message)
+        self._add_messages(messages[len(self.history) :])
         self.history = messages
+
+    def _add_messages(self, messages: Iterable[Message]) -> None:
+        for message in messages:
+            self._add_from(format_message(message) or {"role": "assistant", "content": None}, message)
 
     def add_entries(self, entries: list[Json], history: tuple[Message, ...]) -> None:
         """Convert the entries of a request that user code made, but for its system messages."""
+        # A reply that holds only its provider's own work has no entry. It goes back ahead of the reply that followed
+        # it, or else at the end.
+        wordless: list[Message] = []
+        wordless_before: dict[int, list[Message]] = {}
+        last_said = ""
+        for each in history:
+            if isinstance(each, AssistantMessage) and not each.text.strip() and not calls_of(each):
+                wordless.append(each)
+            else:
+                wordless_before[id(each)], wordless, last_said = wordless, [], each.text
         for entry, message in zip(entries, sources_of(entries, history), strict=True):
             if entry["role"] not in ("system", "developer"):
+                self._add_messages(wordless_before.get(id(message), ()))
                 self._add_from(entry, message)
+        if wordless and entries and last_said in text_in(entries[-1].get("content")):  # else it is another question
+            self._add_messages(wordless)
 
     def system_in(self, entries: list[Json]) -> Any:
         """The system prompt of a request that user code made."""

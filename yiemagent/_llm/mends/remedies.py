@@ -233,9 +233,10 @@ def remedies_for(refusal: Refusal) -> Iterator[Remedy]:
             yield from _oldest_first([part for part in refusal.parts if not part.is_new])
         return
     # With no status, it came inside a stream. Local servers answer 500, and OpenRouter 404, to what they cannot take.
-    if error.status in (400, 404, 415, 422, 500) or (error.status is None and complaint_of(error).text):
+    is_refusal = error.status in (400, 404, 415, 422, 500) or (error.status is None and complaint_of(error).text)
+    # A failure that passes by itself would make any mend seem to have helped.
+    if is_refusal and not error.retryable:
         for words, remedies in _REMEDIES:
-            if words.search(complaint_of(error).text if error.retryable else refusal.said):
+            if words.search(refusal.said):
                 yield from remedies(refusal)
-        if not error.retryable:  # we added the schema unasked, so it must never be why a run fails
-            yield Remedy((applied.NO_NATIVE,))
+        yield Remedy((applied.NO_NATIVE,))  # we added the schema unasked, so it must never be why a run fails
