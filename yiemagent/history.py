@@ -99,6 +99,8 @@ def to_message(message: MessageLike) -> Message:
     if role in _SYSTEM_ROLES:
         # Many servers take a system message only at the start, so a later one stays in place as a user's, marked.
         text = messages.text_of(read_content(message.get("content")))
+        if not text.strip():
+            raise ValueError("a system message needs some text")
         return sealed(messages.UserMessage(f"[System message]\n{text}", metadata={"role": role}))
     if role not in ("user", "assistant", "tool"):
         raise ValueError(f"a message's role must be 'user', 'assistant' or 'tool', not {role!r}")

@@ -178,5 +178,5 @@ def test_an_openai_file_part_is_a_file_and_a_new_one_that_cannot_be_sent_fails_t
     ask_agent(agent, {"role": "user", "content": [part]})
     assert agent.messages[0].content == (FileContent("JVBERi0x", "application/pdf", filename="a.pdf"),)
     assert server.requests[0].json["messages"][1]["content"] == [part]
-    with pytest.raises(LLMError, match="new message cannot be sent.*by URL"):
+    with pytest.raises(LLMError, match=r"new message cannot be sent.*by URL"):
         ask_agent(agent, UserMessage([FileContent(url="https://example.com/a.pdf")]))

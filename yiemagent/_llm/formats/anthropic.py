@@ -210,7 +210,7 @@ def _start_block(given: Any, choice: Choice) -> _Block:
             choice.say("\n\n")  # other neighbours are one sentence, parted at its citations
         progress.after_hosted = False
         read_block(block, choice)
-    else:
+    elif str(block["type"]).endswith(("_tool_use", "_tool_result", "compaction")):
         choice.hosted = progress.after_hosted = True
     progress.blocks.append(_Block(block))
     return progress.blocks[-1]

@@ -200,7 +200,7 @@ def _finish(draft: Draft) -> None:
         elif item["type"] == "function_call":
             call_id, name = as_text(item.get("call_id"), "an id"), as_text(item.get("name"), "a tool's name")
             choice.calls.append(DraftCall(call_id, name, item.get("arguments")))
-        else:
+        elif str(item["type"]).endswith(("_call", "_output", "_request", "_tools", "compaction")):
             choice.hosted = True
     if not progress.showed_reasoning:
         choice.say("\n\n".join(filter(None, thoughts)), reasoning=True)

@@ -245,8 +245,7 @@ def _usage_in(counts: Json) -> LLMUsage:
     made = _count(counts, "completion_tokens", "outputTokens", "output_tokens")
     reasoning = _count(counts, "reasoning_tokens", "thinking_tokens")
     if given and "prompt_tokens" in counts:  # Gemini and xAI bill reasoning that only the total shows
-        unseen = max(_count(counts, "total_tokens") - given - made, 0)
-        made, reasoning = made + unseen, reasoning or (unseen if made else 0)
+        made = max(made, _count(counts, "total_tokens") - given)
     read = read or _count(counts, *_CACHE_READ_NAMES)
     written = written or _count(counts, "cache_write_tokens", "cacheWriteTokens")
     return LLMUsage(given, made, read, written, reasoning_tokens=min(reasoning, made))
