@@ -75,6 +75,10 @@ class NatsServer:
         """Have it read its configuration file again. Its log says when it has."""
         self._process.send_signal(signal.SIGHUP)
 
+    def give_notice(self):
+        """Put it in lame duck mode, as a rolling upgrade does."""
+        self._process.send_signal(signal.SIGUSR2)
+
     def pause(self):
         """Freeze it with its sockets open, as a broken network would."""
         self._process.send_signal(signal.SIGSTOP)

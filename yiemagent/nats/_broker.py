@@ -8,6 +8,10 @@ Theory of operation. All of this runs on the event loop, so it needs no lock. A 
 
 A loss leads back to disconnected, and is told to each open `ReplySubject`. Callers connect again when they need to.
 Servers have no caller to do that for them, so while there are any, a task keeps trying.
+
+A node that is about to shut down gives notice. We then move, and stay connected all the while: a second client
+subscribes to the same subjects on another node, takes over the sending, and only then is the first one closed. So no
+call notices, not even one in flight. Until another node can be reached, the old one serves.
 """
 
 import asyncio
@@ -18,7 +22,6 @@ from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from contextlib import suppress
 from typing import Any, Protocol, Self, TypeAlias, TypeVar
 
-from nats.aio.client import Client
 from nats.aio.msg import Msg
 from nats.aio.subscription import Subscription
 from nats.errors import Error as NatsPyError
@@ -26,26 +29,38 @@ from nats.errors import Error as NatsPyError
 from .._base.logs import log
 from ..errors import describe
 from ..limits import backoff
-from ._connector import Address, Connector, hang_up
+from ._connector import Address, Connector, NodeClient, hang_up
 from ._loop import FLUSH_TIMEOUT
+from ._overlap import Overlap
 from .errors import NatsError, RefusedError, TooLargeError
 
 T = TypeVar("T")
 Delivery: TypeAlias = Msg | NatsError
+Receive: TypeAlias = Callable[[Msg], Awaitable[None]]
 
 MAX_BACKLOG = 10_000  # messages that wait, to be sent or to be handled
 MAX_BACKLOG_BYTES = 64 * 2**20
 CONTROL_SUFFIX = "_"  # added to a reply subject, for all that is not the reply itself; see _request.py
 CANCEL = b"cancel"
+PRESENCE_PREFIX = "_INBOX.yiemagent"  # see _presence.py; it is among the inboxes, as permissions commonly allow those
+_SETTLE = 0.25  # seconds for a cluster's other nodes to learn of the subscriptions on our new one
 SEND_ERRORS = (NatsError, NatsPyError)
 _DENIED = re.compile(r'permissions violation for (publish|subscription) to "(.*?)"', re.IGNORECASE)
 
 
-class Server(Protocol):
+def nobody_listens(message: Msg) -> bool:
+    """Whether this is the broker's own answer to a message that had no subscriber."""
+    return not message.data and (message.headers or {}).get("Status") == "503"
+
+
+class Listener(Protocol):
     subject: str
     queue: str
 
     async def receive(self, message: Msg) -> None: ...
+
+
+class Server(Listener, Protocol):
     async def drain(self, timeout: float | None) -> None: ...
 
 
@@ -85,14 +100,20 @@ class BrokerClient:
         self.reply_subjects: dict[str, ReplySubject] = {}
         self.servers: set[Server] = set()  # from their start until they have drained
         self.unanswerable_subjects: set[str] = set()  # we may send requests there, but not control messages
+        self.known_servers: dict[str, list[bytes]] = {}  # by subject: the names of those that we have heard from
         self.max_payload = 2**20
         self.reconnected_at = self.failed_at = float("-inf")  # by the loop's clock
         self.closed = False  # any thread may set this
-        self._client: Client | None = None
+        self._client: NodeClient | None = None
         self._address: Address | None = None  # of the present or the last connection
         self._attempt: asyncio.Task[NatsError | None] | None = None
         self._reconnecting: asyncio.Task[None] | None = None
-        self._subscriptions: dict[Server, Subscription | None] = {}  # the servers that still take messages
+        self._moving: asyncio.Task[None] | None = None
+        self._overlap: Overlap | None = None
+        self._settled = asyncio.Event()  # clear while a move copies the subscriptions, which must then not change
+        self._settled.set()
+        self._inbox_subscription: Subscription | None = None
+        self._subscriptions: dict[Listener, Subscription | None] = {}  # None while the first one is being made
         self._tasks: set[asyncio.Task[Any]] = set()
 
     def spawn(self, work: Callable[..., Coroutine[Any, Any, T]], *arguments: Any) -> asyncio.Task[T]:
@@ -114,20 +135,20 @@ class BrokerClient:
     async def _try_to_connect(self) -> NatsError | None:
         was_connected_before = self._address is not None
         try:
-            self._client, self._address = await self.connector.connect_to_any(self._on_error, self._on_loss)
+            self._client, self._address = await self.connector.connect_to_any(self)
             self.max_payload = self._client.max_payload
             self.inbox_refusal = None  # permissions may have changed since the last connection
             self.unanswerable_subjects.clear()
             async with asyncio.timeout(self.connector.options["connect_timeout"]):
                 try:
-                    await self._subscribe(f"{self.inbox}.*", "", self._route)
+                    self._inbox_subscription = await self._subscribe(f"{self.inbox}.*", "", self._route)
                 except RefusedError as error:  # a user who only publishes, or only serves, can do without
                     self.inbox_refusal = error
-                for server in tuple(self._subscriptions):
-                    with suppress(RefusedError):  # `_on_error` has logged it
-                        await self._subscribe_server(server)
+                for listener in tuple(self._subscriptions):
+                    with suppress(RefusedError):  # `on_error` has logged it
+                        await self._subscribe_listener(listener)
         except Exception as error:
-            self._on_loss(self._client)
+            self.on_loss(self._client)
             self.failed_at = asyncio.get_running_loop().time()
             return error if isinstance(error, NatsError) else NatsError(f"NATS at {self.connector}: {describe(error)}")
         finally:
@@ -140,11 +161,11 @@ class BrokerClient:
     async def disconnect(self) -> None:
         for task in self._tasks - {asyncio.current_task()}:
             task.cancel()
-        self._on_loss(self._client)
+        self.on_loss(self._client)
         if others := self._tasks - {asyncio.current_task()}:
             await asyncio.wait(others, timeout=FLUSH_TIMEOUT)
 
-    def _on_loss(self, client: Client | None) -> None:
+    def on_loss(self, client: NodeClient | None) -> None:
         """One loss may be reported several times, and late. Only a report about the present client counts."""
         if client is None or client is not self._client or self._address is None:
             return
@@ -161,7 +182,7 @@ class BrokerClient:
             if self._reconnecting is None or self._reconnecting.done():
                 self._reconnecting = self.spawn(self._reconnect_for_servers)
 
-    async def _end_tasks_of(self, client: Client) -> None:
+    async def _end_tasks_of(self, client: NodeClient) -> None:
         with suppress(Exception):  # its socket is gone, so its last write may fail in any way
             await asyncio.wait_for(client.close(), FLUSH_TIMEOUT)
 
@@ -178,16 +199,17 @@ class BrokerClient:
                     log.warning("%s Still trying.", error)
                 last_complaint = str(error)
 
-    async def _on_error(self, error: Exception) -> None:
+    async def on_error(self, error: Exception) -> None:
         watchers = []
         if denied := _DENIED.search(str(error)):
             action = (denied[1].lower(), denied[2].lower())
             watchers = [replies for replies in self.reply_subjects.values() if action in replies.watched]
             for replies in watchers:
                 replies.deliver(RefusedError(f"NATS refused: {denied[0]}. Check this user's permissions."))
-        # No warning for a loss, which `_on_loss` logs, for a denial that a caller is told of, or for one of our inbox.
+        # No warning for a loss, which `on_loss` logs, for a denial that a caller is told of, or for one of our inbox.
         expected = isinstance(error, OSError) or "EOF" in str(error) or (watchers and not self._attempt)
-        (log.debug if expected or self.inbox.lower() in str(error) else log.warning)("NATS reported: %s", error)
+        is_of_inbox = self.inbox.lower() in str(error) or PRESENCE_PREFIX.lower() in str(error)
+        (log.debug if expected or is_of_inbox else log.warning)("NATS reported: %s", error)
 
     async def _route(self, message: Msg) -> None:
         if replies := self.reply_subjects.get(message.subject.removesuffix(CONTROL_SUFFIX)):
@@ -195,10 +217,63 @@ class BrokerClient:
         elif message.reply and message.subject.endswith(CONTROL_SUFFIX):  # a server asks to start what nobody waits for
             await self.send_if_possible(message.reply, CANCEL)
 
-    def _connected(self) -> Client:
+    def _connected(self) -> NodeClient:
         if self._client is None or not self._client.is_connected:
             raise NatsError(f"The connection to NATS at {self.connector} was lost, and nothing was sent.")
         return self._client
+
+    # Moving to another node
+
+    def on_notice(self) -> None:
+        if self._moving is None or self._moving.done():
+            self._moving = self.spawn(self._move_while_under_notice)
+
+    async def _move_while_under_notice(self) -> None:
+        """A rolling upgrade may give notice on the new node too, or have none ready for a while."""
+        if self._attempt is not None:
+            await asyncio.wait([self._attempt])
+        failures = -2  # from below zero, so that the first pauses are short
+        while self._client is not None and self._client.has_notice and self._address is not None:
+            self.connector.remember_cluster(self._client, self._address)
+            try:
+                await self._move_from(self._client)
+            except (TimeoutError, *SEND_ERRORS) as error:
+                log.debug("Could not leave a NATS node that is shutting down: %s", describe(error))
+                await asyncio.sleep(backoff(failures, max(self.connector.options["reconnect_time_wait"], 0.05)))
+                failures += 1
+
+    async def _move_from(self, old: NodeClient) -> None:
+        new, address = await self.connector.connect_to_any(self)
+        try:
+            async with asyncio.timeout(self.connector.options["connect_timeout"]):
+                while None in self._subscriptions.values():  # a server is just starting
+                    await asyncio.sleep(0.01)
+                self._settled.clear()
+                self._overlap = Overlap(old)
+                inbox = await self._listen(new, f"{self.inbox}.*", "", self._route)
+                copies = {
+                    each: await self._listen(new, each.subject, each.queue, each.receive)
+                    for each in tuple(self._subscriptions)
+                }
+                await new.flush()
+                await old.flush()  # what was sent so far goes before what the new client will send
+            if self._client is not old or not new.is_connected:
+                raise NatsError("a connection was lost during the move")
+            leaving = [each for each in (*self._subscriptions.values(), self._inbox_subscription) if each]
+            self._client, self._address, self.max_payload = new, address, new.max_payload
+            self._inbox_subscription = inbox
+            self._subscriptions.update(copies)
+            log.info("Moved to NATS at %s, as the last node is shutting down", address.url)
+            await asyncio.sleep(_SETTLE)
+            await asyncio.gather(*map(_drain, leaving))
+            await asyncio.sleep(_SETTLE)  # for the second copies of the last messages
+        finally:
+            for client in (old, new):
+                if client is not self._client:
+                    hang_up(client)
+                    self.spawn(self._end_tasks_of, client)
+            self._overlap = None
+            self._settled.set()
 
     # Sending
 
@@ -241,9 +316,17 @@ class BrokerClient:
 
     # Subscribing
 
-    async def _subscribe(self, subject: str, group: str, receive: Callable[[Msg], Awaitable[None]]) -> Subscription:
+    async def _listen(self, client: NodeClient, subject: str, group: str, receive: Receive) -> Subscription:
+        async def receive_once(message: Msg) -> None:
+            if self._overlap is None or not self._overlap.is_copy(client, receive, message):
+                await receive(message)
+
+        # A queue group gets each message once, on however many nodes it listens.
+        return await client.subscribe(subject, group, receive if group else receive_once)
+
+    async def _subscribe(self, subject: str, group: str, receive: Receive) -> Subscription:
         client = self._connected()
-        subscription = await client.subscribe(subject, group, receive)
+        subscription = await self._listen(client, subject, group, receive)
         try:
             await self.confirm("subscription", subject)
         except (NatsError, asyncio.CancelledError):
@@ -252,25 +335,31 @@ class BrokerClient:
             raise
         return subscription
 
-    async def _subscribe_server(self, server: Server) -> None:
-        subscription = await self._subscribe(server.subject, server.queue, server.receive)
-        if server in self._subscriptions:
-            self._subscriptions[server] = subscription
+    async def _subscribe_listener(self, listener: Listener) -> None:
+        subscription = await self._subscribe(listener.subject, listener.queue, listener.receive)
+        if listener in self._subscriptions:
+            self._subscriptions[listener] = subscription
         else:  # it was closed while we waited for the broker
             await subscription.unsubscribe()
 
-    async def add_server(self, server: Server) -> None:
+    async def subscribe(self, listener: Listener) -> None:
+        """Give it its subject's messages from now on, over this connection and each later one."""
         await self.connect()
-        self._subscriptions[server] = None
+        await self._settled.wait()
+        self._subscriptions[listener] = None
         try:
-            await self._subscribe_server(server)
+            await self._subscribe_listener(listener)
         except BaseException:
-            self._subscriptions.pop(server, None)
+            self._subscriptions.pop(listener, None)
             raise
-        self.servers.add(server)
 
-    async def unsubscribe(self, server: Server) -> None:
-        """When this returns, the server has been given every message that the broker had meant for it."""
-        if (subscription := self._subscriptions.pop(server, None)) and self._client is not None:
-            with suppress(TimeoutError, NatsPyError):
-                await asyncio.wait_for(subscription.drain(), FLUSH_TIMEOUT)  # type: ignore[no-untyped-call]
+    async def unsubscribe(self, listener: Listener) -> None:
+        """When this returns, the listener has been given every message that the broker had meant for it."""
+        await self._settled.wait()
+        if (subscription := self._subscriptions.pop(listener, None)) and self._client is not None:
+            await _drain(subscription)
+
+
+async def _drain(subscription: Subscription) -> None:
+    with suppress(TimeoutError, NatsPyError):
+        await asyncio.wait_for(subscription.drain(), FLUSH_TIMEOUT)  # type: ignore[no-untyped-call]

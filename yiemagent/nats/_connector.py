@@ -6,9 +6,9 @@ import random
 import re
 import socket
 import ssl
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Iterable
 from contextlib import suppress
-from typing import Any
+from typing import Any, Protocol
 from urllib.parse import unquote, urlsplit
 
 from attrs import field, frozen
@@ -29,12 +29,24 @@ _DEFAULTS = {"connect_timeout": 2, "reconnect_time_wait": 1, "ping_interval": 10
 _CALLBACKS = re.compile(r"(error|disconnected|closed|discovered_server|reconnected|lame_duck_mode)_cb|.*_handler")
 
 
-class _Client(Client):
+class NodeClient(Client):
+    """A nats-py client, for one socket to one node."""
+
+    has_notice = False  # the node has said that it will shut down, which NATS calls lame duck mode
+
     async def flush(self, timeout: int = 10) -> None:
         """nats-py's ping overtakes the messages that it has yet to write. Only a second ping comes after them."""
         if self.pending_data_size:
             await super().flush(timeout)
         await super().flush(timeout)
+
+
+class Owner(Protocol):
+    """Who hears from a client once it is connected."""
+
+    async def on_error(self, error: Exception) -> None: ...
+    def on_loss(self, client: NodeClient) -> None: ...
+    def on_notice(self) -> None: ...
 
 
 @frozen
@@ -95,17 +107,15 @@ class Connector:
     def __str__(self) -> str:
         return ", ".join(address.url for address in self.addresses)
 
-    async def connect_to_any(
-        self, on_error: Callable[[Exception], Awaitable[None]], on_loss: Callable[[Client], None]
-    ) -> tuple[Client, Address]:
-        """Try each broker once. `on_error` and `on_loss` hear from the client once it is connected."""
+    async def connect_to_any(self, owner: Owner) -> tuple[NodeClient, Address]:
+        """Try each broker once."""
         addresses = list(self.addresses)
         if not self.options.get("dont_randomize"):
             random.SystemRandom().shuffle(addresses)
         failures: list[tuple[Address, Exception]] = []
         for address in addresses + self._discovered:
             try:
-                return await self._connect(address, on_error, on_loss), address
+                return await self._connect(address, owner), address
             except Exception as error:
                 failures.append((address, error))
         reasons = "; ".join(f"{address.url} ({describe(error)})" for address, error in failures)
@@ -113,20 +123,22 @@ class Connector:
             raise RefusedError(f"Could not connect to NATS at {reasons}. Check the credentials and TLS settings.")
         raise NatsError(f"Could not connect to NATS at {reasons}. Check that nats-server is running there.")
 
-    async def _connect(
-        self, address: Address, on_error: Callable[[Exception], Awaitable[None]], on_loss: Callable[[Client], None]
-    ) -> Client:
-        client, connected = _Client(), False
+    async def _connect(self, address: Address, owner: Owner) -> NodeClient:
+        client, connected = NodeClient(), False
+
+        async def take_notice() -> None:
+            client.has_notice = True
+            owner.on_notice()
 
         async def report(error: Exception) -> None:
             if not connected:
                 raise error  # or nats-py would try again and again
-            await on_error(error)
+            await owner.on_error(error)
 
         options = address.options | {name: value for name, value in self.options.items() if value is not None}
         try:
             async with asyncio.timeout(options["connect_timeout"]):
-                await client.connect(address.url, error_cb=report, **options)
+                await client.connect(address.url, error_cb=report, lame_duck_mode_cb=take_notice, **options)
             if not client.is_connected:
                 raise ConnectionError("it hung up before it answered")
         except BaseException:
@@ -135,7 +147,7 @@ class Connector:
         connected = True
         # Not `closed_cb`, which stays silent when the last write fails, and when a peer's bytes break nats-py's parser.
         # The end of its reading task shows every loss.
-        client._reading_task.add_done_callback(lambda _: on_loss(client))  # type: ignore[union-attr]
+        client._reading_task.add_done_callback(lambda _: owner.on_loss(client))  # type: ignore[union-attr]
         return client
 
     def remember_cluster(self, client: Client, address: Address) -> None:

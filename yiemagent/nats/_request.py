@@ -4,7 +4,7 @@ A request may wait, in the broker or in a paused server, until its caller has gi
 cannot be compared. So our servers ask before they start. That takes control messages beside the request and its reply:
 
     caller -> subject       the request; its headers offer control messages and give the seconds left
-    server -> reply + "_"   "may I start?"
+    server -> reply + "_"   "may I start?", with the server's name for _presence.py
     caller -> server        "yes": the seconds left, which the server counts from the moment that it asked
     server -> reply + "_"   progress, any number of times
     caller -> server        "ping" each second, to learn whether the server has died
@@ -21,7 +21,8 @@ from nats.aio.msg import Msg
 
 from ..limits import backoff
 from ._bridge import PendingWork, ThreadBridge
-from ._broker import CANCEL, CONTROL_SUFFIX, BrokerClient, Delivery, ReplySubject
+from ._broker import CANCEL, CONTROL_SUFFIX, BrokerClient, Delivery, ReplySubject, nobody_listens
+from ._presence import PING_INTERVAL, DeathWatch, remember_server
 from .errors import NatsError, NoRespondersError, RefusedError
 
 CALLER_HEADER = "Yiemagent-Caller"
@@ -31,16 +32,10 @@ PING = b"ping"
 
 _RECONNECT_GRACE = 2.0  # seconds after a reconnect in which the servers may still be on their way back
 _START_MARGIN = 0.1  # seconds that a server needs from our "yes" to its start
-_PING_INTERVAL = 1.0
 
 
 class _NotAllowedToAnswer(Exception):
     """Our permissions kept our "yes" from the server, so it has not started."""
-
-
-def nobody_listens(message: Msg) -> bool:
-    """Whether this is the broker's own answer to a message that had no subscriber."""
-    return not message.data and (message.headers or {}).get("Status") == "503"
 
 
 def send_request(bridge: ThreadBridge, subject: str, data: bytes, pending: PendingWork, control: bool = True) -> bytes:
@@ -89,17 +84,22 @@ class _Attempt:
         with self._replies:
             self._replies.watch("publish", self._subject)
             await self._broker.send(self._subject, data, self._replies.subject, headers)
+            watch = DeathWatch(self._broker, self._subject, self._replies.subject, self._on_death)
             try:
-                return await self._reply()
+                return await self._reply(watch)
             except asyncio.CancelledError:
                 for server in self._servers:
                     await self._broker.send_if_possible(server, CANCEL)
                 raise
             finally:
+                watch.stop()
                 if self._pinging is not None:
                     self._pinging.cancel()
 
-    async def _reply(self) -> bytes:
+    def _on_death(self) -> None:
+        self._deliveries.put_nowait(NatsError(f"The server on {self._subject} went away before it replied."))
+
+    async def _reply(self, watch: DeathWatch) -> bytes:
         while True:
             delivery = await self._deliveries.get()
             if isinstance(delivery, RefusedError):
@@ -111,6 +111,8 @@ class _Attempt:
             if not delivery.subject.endswith(CONTROL_SUFFIX):
                 return self._body(delivery)
             if delivery.reply:
+                watch.stop()  # from here on we ping the server that asked
+                remember_server(self._broker, self._subject, delivery.data)
                 await self._let_start(delivery.reply)
             elif nobody_listens(delivery):
                 raise NatsError(f"The server on {self._subject} went away before it replied. The request may have run.")
@@ -143,6 +145,6 @@ class _Attempt:
     async def _ping(self, server: str) -> None:
         """If the server has died, the broker answers with "no responders", long before our deadline."""
         while True:
-            await asyncio.sleep(_PING_INTERVAL)
+            await asyncio.sleep(PING_INTERVAL)
             self._replies.watched.clear()  # a refusal may now be of a ping, so it does not prove our "yes" was lost
             await self._broker.send_if_possible(server, PING, self._replies.subject + CONTROL_SUFFIX)

@@ -21,9 +21,10 @@ from .._base.threads import Event
 from ..errors import AbortedError, AgentError, AgentTimeoutError, describe
 from ..run import AbortSignal, abort_reason, raise_if_aborted
 from ._bridge import ThreadBridge
-from ._broker import CANCEL, CONTROL_SUFFIX, MAX_BACKLOG, MAX_BACKLOG_BYTES, Delivery, ReplySubject
+from ._broker import CANCEL, CONTROL_SUFFIX, MAX_BACKLOG, MAX_BACKLOG_BYTES, Delivery, ReplySubject, nobody_listens
 from ._loop import FLUSH_TIMEOUT
-from ._request import CALLER_HEADER, ERROR_CODE_HEADER, ERROR_HEADER, PING, TIMEOUT_HEADER, nobody_listens
+from ._presence import Presence
+from ._request import CALLER_HEADER, ERROR_CODE_HEADER, ERROR_HEADER, PING, TIMEOUT_HEADER
 from ._workers import HandlerFailed, Workers, in_handler
 from .errors import NatsError, RefusedError, TooLargeError
 
@@ -95,7 +96,7 @@ class IncomingCall:
             self.signal.abort(AgentTimeoutError(_TOO_LATE))
         return not self.signal.aborted
 
-    async def ask_to_start(self) -> None:
+    async def ask_to_start(self, server_name: str) -> None:
         """Sets the signal, unless the caller still waits or is of a kind that cannot be asked."""
         if not self._has_control or self.signal.aborted:
             return
@@ -104,7 +105,7 @@ class IncomingCall:
         self._confirmation = loop.create_future()
         self.replies.watch("publish", self.reply_to + CONTROL_SUFFIX)
         try:
-            await self._bridge.broker.send(self.reply_to + CONTROL_SUFFIX, b"", self.replies.subject)
+            await self._bridge.broker.send(self.reply_to + CONTROL_SUFFIX, server_name.encode(), self.replies.subject)
             seconds = await asyncio.wait_for(self._confirmation, _CONFIRM_TIMEOUT)
             if seconds is not None:  # the answer may have been long on its way, so count from the question
                 self._limit_to(asked_at + seconds - loop.time())
@@ -158,6 +159,7 @@ class SubjectServer:
         self._slots = asyncio.Semaphore(max_workers)
         self._refusing = asyncio.Lock()  # so that refusals take one thread, however many there are
         self._workers = Workers(bridge)
+        self._presence = Presence(bridge.broker, subject)
         self._calls: set[IncomingCall] = set()  # admitted, and holding or waiting for a worker
         self._bytes = 0  # of the messages that have a task
         self._tasks: set[asyncio.Task[None]] = set()
@@ -167,7 +169,17 @@ class SubjectServer:
 
     def start(self, connection: object) -> None:
         self._connection = connection  # one that nobody holds is closed, and this one is in use
-        self._bridge.run_setup(partial(self._broker.add_server, self))
+        self._bridge.run_setup(self._subscribe)
+
+    async def _subscribe(self) -> None:
+        try:
+            await self._broker.connect()
+            await self._presence.start()  # first, so that no call comes to a server that cannot be watched
+            await self._broker.subscribe(self)
+        except BaseException:
+            self._broker.spawn(self._presence.stop)
+            raise
+        self._broker.servers.add(self)
 
     def close(self, timeout: float | None) -> None:
         self._bridge.start_task(self.drain, timeout)
@@ -191,6 +203,7 @@ class SubjectServer:
             self._calls.add(call)
             task = self._broker.spawn(self._answer, call)
         self._bytes += len(call.data)
+        self._presence.held[call.reply_to] += 1
         self._tasks.add(task)
         task.add_done_callback(partial(self._forget, call))
 
@@ -198,6 +211,7 @@ class SubjectServer:
         call.stop_timer()
         self._tasks.discard(task)
         self._bytes -= len(call.data)
+        self._presence.release(call.reply_to)
         self._dropping &= bool(self._tasks)  # once it has caught up, the next flood is warned of again
 
     async def _answer(self, call: IncomingCall) -> None:
@@ -224,7 +238,7 @@ class SubjectServer:
         try:
             with suppress(TimeoutError):  # which is how `call.abort` ends the wait
                 async with asyncio.timeout(None) as call.waiting, self._slots:
-                    await call.ask_to_start()
+                    await call.ask_to_start(self._presence.name)
                     if call.is_wanted():
                         reply = await self._workers.run(partial(self._start, call))
         finally:
@@ -270,6 +284,7 @@ class SubjectServer:
                 call.abort(AbortedError(_CLOSED), leave_handler=True)
             await asyncio.wait([self._finishing], timeout=2 * FLUSH_TIMEOUT)
             self._finishing.cancel()
+        self._broker.spawn(self._presence.stop)
         self._broker.servers.discard(self)
         self._ending_threads += self._workers.close()
         self.ended.set()
