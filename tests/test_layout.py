@@ -36,7 +36,7 @@ ONLY_IN = {
     "opentelemetry": "otel",
     "django": "django",
     "asgiref": "django",
-    "authlib": "mcp._oauth",
+    "authlib": "mcp._oauth.tokens",
 }
 
 

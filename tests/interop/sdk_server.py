@@ -15,12 +15,12 @@ if mode != "stdio":
 try:
     from mcp.server.mcpserver import Context, Image, MCPServer
 
-    server = MCPServer("interop")
+    server = MCPServer("interop", instructions="Mind the cellar.")
 except ImportError:
     from mcp.server.fastmcp import Context, FastMCP, Image
     from mcp.server.lowlevel import NotificationOptions
 
-    server, settings = FastMCP("interop", **settings), {}
+    server, settings = FastMCP("interop", instructions="Mind the cellar.", **settings), {}
     options = server._mcp_server.create_initialization_options
     server._mcp_server.create_initialization_options = lambda: options(NotificationOptions(tools_changed=True))
 
@@ -91,6 +91,32 @@ async def grow(ctx: Context) -> str:
     else:
         await ctx.session.send_tool_list_changed()
     return "grew"
+
+
+class Wish(BaseModel):
+    wine: str
+    bottles: int = 2
+
+
+def spelled(outcome):
+    return f"{outcome.data.bottles} of {outcome.data.wine}" if outcome.action == "accept" else outcome.action
+
+
+try:
+    from mcp.server.mcpserver import Elicit, ElicitationResult, Resolve
+
+    def ask_wish(who: str) -> Elicit[Wish]:
+        return Elicit(f"What for {who}?", Wish)
+
+    @server.tool()
+    def order(who: str, wish: Annotated[ElicitationResult[Wish], Resolve(ask_wish)]) -> str:
+        return spelled(wish)
+
+except ImportError:
+
+    @server.tool()
+    async def order(who: str, ctx: Context) -> str:
+        return spelled(await ctx.elicit(f"What for {who}?", Wish))
 
 
 server.run("stdio" if mode == "stdio" else "streamable-http", **settings)

@@ -1,12 +1,13 @@
 """Servers built on the official Python SDK, v1 and v2."""
 
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import pytest
 
 from tests.mcp.support import call, eventually
-from yiemagent import AbortedError, ImageContent, RunContext, YiemAgent, ask_agent
+from yiemagent import AbortedError, AgentTimeoutError, ImageContent, RunContext, YiemAgent, ask_agent
 from yiemagent.mcp import HttpTransport, MCPClient, StdioTransport
 from yiemagent.testing import ScriptedModel, tool_call
 
@@ -23,13 +24,16 @@ def command(sdk, *arguments):
 
 
 @contextmanager
-def connected(sdk, mode, era):
+def connected(sdk, mode, era, timeout=60, **options):
     if mode == "stdio":
-        with MCPClient(StdioTransport(command(sdk, mode), era=era)) as client:
+        with MCPClient(StdioTransport(command(sdk, mode), era=era, timeout=timeout), **options) as client:
             yield client
     else:
         port = free_port()
-        with serving(command(sdk, mode, port), port) as url, MCPClient(HttpTransport(url, era=era)) as client:
+        with (
+            serving(command(sdk, mode, port), port) as url,
+            MCPClient(HttpTransport(url, era=era, timeout=timeout), **options) as client,
+        ):
             yield client
 
 
@@ -42,6 +46,7 @@ def test_listing_calling_progress_and_threads(sdk, mode, era):
         assert client.call_tool("echo", {"value": "ไวน์\u2028\n"}).text == "ไวน์\u2028\n"
         assert client.call_tool("label").content == (ImageContent("iVBORw==", "image/png"),)
         assert client.call_tool("fail").is_error
+        assert client.instructions() == "Mind the cellar."
         assert client.call_tool("no_such_tool").is_error
 
         reports = []
@@ -85,3 +90,32 @@ def test_the_client_outlives_a_restart_of_the_server(sdk, era):
         for value in ("before", "after"):
             with serving(command(sdk, "sse", port), port):
                 assert client.call_tool("echo", {"value": value}).text == value
+
+
+@pytest.mark.parametrize(("sdk", "mode", "era"), [each for each in SETUPS if each[1] in ("stdio", "sse")])
+def test_questions_reach_their_own_user_and_an_abort_or_a_deadline_ends_the_call(sdk, mode, era):
+    over = threading.Event()
+
+    def on_elicit(question, run):
+        if run.deps in ("aborts", "dawdles"):
+            if run.deps == "aborts":
+                aborted.signal.abort()
+            over.wait(60)
+        assert (question.message, list(question.schema["properties"])) == (f"What for {run.deps}?", ["wine", "bottles"])
+        return None if run.deps == "nobody" else {"wine": run.deps}
+
+    def order(who):
+        return client.call_tool("order", {"who": who}, run=RunContext(deps=who)).text
+
+    aborted = RunContext(deps="aborts")
+    with connected(sdk, mode, era, on_elicit=on_elicit) as client, ThreadPoolExecutor(8) as pool:
+        users = [f"user {n}" for n in range(16)]
+        assert list(pool.map(order, users)) == [f"2 of {user}" for user in users]
+        assert order("nobody") == "decline"
+        with pytest.raises(AbortedError):
+            client.call_tool("order", {"who": "aborts"}, run=aborted)
+        agent = YiemAgent(ScriptedModel(tool_call("order", who="dawdles"), "Done."), mcp_server=client)
+        with pytest.raises(AgentTimeoutError):
+            ask_agent(agent, "Order.", deps="dawdles", timeout=1)
+        assert order("ann") == "2 of ann"
+        over.set()

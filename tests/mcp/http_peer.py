@@ -24,8 +24,9 @@ class Handler(BaseHTTPRequestHandler):
             super().handle()
 
     def serve(self):
-        body = self.rfile.read(int(self.headers.get("content-length", 0)))
-        self.message = json.loads(body or b"{}")
+        self.body = self.rfile.read(int(self.headers.get("content-length", 0)))
+        is_form = "urlencoded" in self.headers.get("content-type", "")
+        self.message = {} if is_form else json.loads(self.body or b"{}")
         self.streaming = False
         self.server.peer.serve(self)
 

@@ -73,10 +73,10 @@ class Peer:
             return error(id, -32601, "Method not found")
         capabilities = {"tools": {"listChanged": "announces" in self.quirks}}
         if method == "server/discover":
-            result = {"supportedVersions": [MODERN], "capabilities": capabilities}
+            result = {"supportedVersions": [MODERN], "capabilities": capabilities, "instructions": "Be brief."}
         elif method == "initialize":
             version = "1999-01-01" if "ancient" in self.quirks else "2025-06-18"
-            result = {"protocolVersion": version, "capabilities": capabilities}
+            result = {"protocolVersion": version, "capabilities": capabilities, "instructions": "Be brief."}
         elif method == "subscriptions/listen":
             self.listeners.append(send)
             send(notice("subscriptions/acknowledged"))
@@ -137,6 +137,21 @@ class Peer:
         send({"jsonrpc": "2.0", "id": message["id"], "method": method})  # the same id as the call's own
         self.wait_for(answers)
         return text(answers()[0])
+
+    def tool_question(self, message, send, question, aside=False):
+        """Returns the client's answer. With `aside`, a legacy server asks on the listener's stream."""
+        request = {"method": "elicitation/create", "params": question}
+        if self.era == "modern":
+            if "elicitation" not in message["params"]["_meta"]["io.modelcontextprotocol/clientCapabilities"]:
+                return text("cannot ask")
+            answer = message["params"].get("inputResponses", {}).get("q")
+            return text(answer) if answer else {"resultType": "input_required", "inputRequests": {"q": request}}
+        if "elicitation" not in self.messages("initialize")[-1]["params"]["capabilities"]:
+            return text("cannot ask")
+        id = f"q{message['id']}"
+        (self.listeners[-1] if aside else send)({"jsonrpc": "2.0", "id": id, **request})
+        self.wait_for(lambda: self.released or any(each.get("id") == id for each in self.seen))
+        return text(next((each["result"] for each in self.seen if each.get("id") == id), None))
 
 
 class StdioPeer(Peer):

@@ -5,15 +5,27 @@ from typing import TYPE_CHECKING
 
 from .._base.fork import importing
 from .client import MCPClient
+from .elicitation import Elicitation
+from .errors import AuthorizationRequired
 
-__all__ = ["HttpTransport", "MCPClient", "StdioTransport"]
+__all__ = [
+    "AuthorizationRequired",
+    "Elicitation",
+    "HttpTransport",
+    "MCPClient",
+    "OAuth",
+    "StdioTransport",
+    "clients_from_config",
+]
 
 if TYPE_CHECKING:
+    from .config import clients_from_config
     from .http import HttpTransport
+    from .oauth import OAuth
     from .stdio import StdioTransport
 else:
     # Every agent imports this package, and few need subprocess or an HTTP session for it.
-    _LAZY = {"HttpTransport": ".http", "StdioTransport": ".stdio"}
+    _LAZY = {"HttpTransport": ".http", "OAuth": ".oauth", "StdioTransport": ".stdio", "clients_from_config": ".config"}
 
     def __getattr__(name: str) -> object:
         if name not in _LAZY:

@@ -24,6 +24,8 @@ from .._base.threads import Condition, guarded
 from ..errors import AgentTimeoutError, MCPError
 from ..run import RunContext
 from ..tools.definition import AgentTool
+from ._results import OutputSchema
+from .errors import AuthorizationRequired
 from .protocol import INTERNAL_ERROR, call_error, status_of
 
 MAX_CALLERS = 256
@@ -45,6 +47,7 @@ class Listing:
     problems: tuple[str, ...] = ()
     lifetime: float = field(default=DEFAULT_LIFETIME, eq=False)
     per_session: bool = field(default=False, eq=False)  # whether each session_id may get another list
+    output_schemas: Mapping[str, OutputSchema] = field(factory=dict)  # by the server's name
 
 
 NO_TOOLS = Listing()
@@ -58,7 +61,8 @@ Fetch: TypeAlias = Callable[[RunContext], Listing]
 #   "current"    ask unless the entry is fresh, even a server that is known to be slow
 #   "quick"      as "current", but leave a slow server alone, and take the old list while another thread renews it
 #   "no retry"   as "quick", and a failure stands: this run has met it already
-Need: TypeAlias = Literal["refreshed", "current", "quick", "no retry"]
+#   "cached"     never ask or wait: take the list if no change has been announced since, and else none
+Need: TypeAlias = Literal["refreshed", "current", "quick", "no retry", "cached"]
 
 
 @define
@@ -145,6 +149,8 @@ class Catalog:
         """The outcome, if there is no need to ask or wait for the server."""
         if need == "refreshed":
             return None
+        if need == "cached":
+            return entry.listing if entry.version == version else NO_TOOLS, None
         now, fetching = time.monotonic(), self._is_fetching(entry)
         listed = entry.expires and entry.version == version and not entry.error
         if listed and (now < entry.expires or (fetching and need != "current")):
@@ -187,7 +193,10 @@ class Catalog:
     def _failed(self, entry: _Entry, error: MCPError, lost: float) -> None:
         with self._changed:
             entry.error = error
-            if lost < _SLOW:
+            if isinstance(error, AuthorizationRequired):
+                entry.listing = NO_TOOLS
+            # However long it took to learn that a user must sign in, they are served the moment that they have.
+            if lost < _SLOW or isinstance(error, AuthorizationRequired):
                 entry.pause, self._outage = _Pause(), _Pause()
                 return
             if 400 <= status_of(error) < 500 or error.code not in (None, INTERNAL_ERROR):

@@ -7,10 +7,11 @@ server answers it with its versions. A legacy one refuses it, ignores it or dies
 from collections.abc import Callable
 from typing import Literal, TypeAlias
 
-from attrs import frozen
+from attrs import define, field, frozen
 
 from .._base.jsonable import TooDeepError, from_json
 from . import protocol
+from ._questions import CAPABILITIES
 from .protocol import LEGACY_VERSIONS, MODERN_VERSION, Json, call_error, object_at, shown
 
 Era: TypeAlias = Literal["modern", "legacy"]
@@ -21,12 +22,21 @@ LISTEN = "subscriptions/listen"
 LISTEN_PARAMS = {"notifications": {"toolsListChanged": True}}
 
 
+@define
+class Opening:
+    """How a transport opens each of its conversations."""
+
+    era: Era | None  # None to find it out
+    elicits: bool = False  # set once a client with `on_elicit` uses the transport
+
+
 @frozen
 class Agreement:
     """The version that we speak with a server, and whether it says when its tools change."""
 
     version: str
     announces_changes: bool
+    description: Json = field(factory=dict)  # what a legacy server said of itself in the handshake
 
     @property
     def modern(self) -> bool:
@@ -38,10 +48,19 @@ class Agreement:
         # A client that reaches us through a user's function takes us for a plain transport, and adds these.
         added = ("_meta", "sessionId") if protocol.VERSION_KEY in meta else ("_meta",)
         params = {key: value for key, value in params.items() if key not in added}
-        meta = meta | ours if self.modern else {key: value for key, value in meta.items() if key not in ours}
+        if self.modern:
+            meta = meta | ours | {protocol.CAPABILITIES_KEY: object_at(meta, protocol.CAPABILITIES_KEY)}
+        else:
+            meta = {key: value for key, value in meta.items() if key not in ours}
         if method == "tools/call":
             meta["progressToken"] = id
         return protocol.request(id, method, params | {"_meta": meta} if meta else params)
+
+    def own_reply(self, method: str) -> Json | None:
+        """A legacy server does not know the probe, so a client that sends it gets what the handshake told us."""
+        if method != PROBE or self.modern:
+            return None
+        return {"result": {**self.description, "supportedVersions": [self.version]}}
 
     def reply(self, method: str, reply: Json) -> Json:
         """A reply as the client reads it, whatever the version."""
@@ -57,7 +76,7 @@ def check_era(era: Era | None) -> Era | None:
     return era
 
 
-def negotiate(ask: Ask, era: Era | None, *, was_legacy: bool = False) -> Agreement:
+def negotiate(ask: Ask, era: Era | None, *, was_legacy: bool = False, elicits: bool = False) -> Agreement:
     """Open the conversation. After a legacy agreement the caller sends `notifications/initialized`.
 
     `ask` returns the reply; for a probe that got none, an empty dict.
@@ -74,14 +93,15 @@ def negotiate(ask: Ask, era: Era | None, *, was_legacy: bool = False) -> Agreeme
             offer = shared[0]
         if era == "modern":
             raise call_error(f'the server does not speak MCP {MODERN_VERSION}; remove era="modern"')
-    reply = ask("initialize", {"protocolVersion": offer, "capabilities": {}, "clientInfo": protocol.implementation()})
+    about_us = {"capabilities": CAPABILITIES if elicits else {}, "clientInfo": protocol.implementation()}
+    reply = ask("initialize", {"protocolVersion": offer, **about_us})
     # A modern server that was slow to start reads the probe after we gave up on it, and then refuses the handshake.
     if era is None and _code(reply) == protocol.VERSION_REFUSED and (agreement := _modern(_probe(ask))):
         return agreement
     result = protocol.result_of(reply)
     if (version := result.get("protocolVersion")) not in LEGACY_VERSIONS:
         raise _no_shared_version(version)
-    return Agreement(version, _announces_changes(result))
+    return Agreement(version, _announces_changes(result), result)
 
 
 def _probe(ask: Ask) -> Json:

@@ -9,20 +9,24 @@ from weakref import WeakValueDictionary
 
 from attrs import evolve, frozen
 
-from .._base.callbacks import with_run
+from .._base.callbacks import refuse_async, with_run
 from .._base.cancel import CancelScope
 from .._base.fork import PerProcess
 from .._base.jsonable import to_json, to_jsonable
 from .._base.logs import log
 from .._base.sinks import Sinks, SinksLike
-from ..errors import describe
-from ..events import Event, ToolExecUpdateEvent
+from ..errors import MCPError, describe
+from ..events import ErrorEvent, Event, ToolExecUpdateEvent
 from ..limits import MAX_TOOL_PAGES
 from ..results import AgentToolResult
 from ..run import TRACE_HEADERS, RunContext, raise_if_aborted
 from ..tools.definition import AgentTool, wire_name
 from . import protocol
 from ._catalog import DEFAULT_LIFETIME, Catalog, Listing, Need, Outcome
+from ._handshake import PROBE
+from ._questions import CAPABILITIES, Interview, answers_to, visits_made
+from ._results import OutputSchema, checked_result, output_schema_in
+from .errors import AuthorizationRequired
 from .protocol import Json, call_error, cut, object_at, shown
 
 Transport: TypeAlias = Callable[..., Mapping[str, Any]]
@@ -62,6 +66,10 @@ class BuiltInTransport(_Closing):
 class NegotiatingTransport(BuiltInTransport):
     """A transport that agrees on a version with its server. For any other, the client adds `_meta` and `sessionId`."""
 
+    def _offer_elicitation(self) -> None:
+        """For subclasses to write: from now on, tell a legacy server in the handshake that we take its questions."""
+        raise NotImplementedError
+
     def _caller(self, run: RunContext) -> Caller:
         """For subclasses to write. It is called before each turn, and must not wait for the server."""
         raise NotImplementedError
@@ -72,10 +80,20 @@ class MCPClient(_Closing):
 
     `transport(method, params)` returns the JSON-RPC reply as a dict, and is called on the caller's thread.
     `prefix` goes before each tool's name. `include` names the only tools to use, as the server spells them.
+
+    `needs_approval` is a bool, or a function that gets each `AgentTool` as it is listed. If that raises, the tool needs
+    approval. `on_elicit(question)` gets the server's `Elicitation` on a thread of its own, and returns the values, or
+    None to decline. If it raises, the call fails.
     """
 
     def __init__(
-        self, transport: Transport, *, prefix: str | None = None, include: Iterable[str] | None = None
+        self,
+        transport: Transport,
+        *,
+        prefix: str | None = None,
+        include: Iterable[str] | None = None,
+        needs_approval: bool | Callable[[AgentTool], bool] = False,
+        on_elicit: Callable[..., Mapping[str, Any] | None] | None = None,
     ) -> None:
         if not callable(transport):
             raise TypeError(
@@ -84,6 +102,14 @@ class MCPClient(_Closing):
             )
         if not isinstance(prefix, str | None):
             raise TypeError(f"prefix must be a string, not {type(prefix).__name__}")
+        if not isinstance(needs_approval, bool) and not callable(needs_approval):
+            raise TypeError(f"needs_approval must be a bool or a function, not {type(needs_approval).__name__}")
+        refuse_async(needs_approval, "needs_approval")
+        self._needs_approval = needs_approval
+        self._on_elicit = None if on_elicit is None else with_run(on_elicit, "on_elicit")
+        if on_elicit is not None and isinstance(transport, NegotiatingTransport):
+            transport._offer_elicitation()
+        self._has_output_schemas = False
         self._transport = transport
         self._send = with_run(transport, "an MCP transport", arguments=2)
         self._negotiates = isinstance(transport, NegotiatingTransport)
@@ -120,7 +146,19 @@ class MCPClient(_Closing):
         run = run or RunContext()
         if on_progress is not None:
             run = _reporting_to(Sinks(on_progress, "on_progress"), run)
-        return self._call(self._server_name(name, run), to_jsonable(arguments or {}), run)
+        name = self._server_name(name, run)
+        promised = listing_of(self, run, "cached")[0].output_schemas.get(name) if self._has_output_schemas else None
+        return self._call(name, to_jsonable(arguments or {}), promised, run)
+
+    def instructions(self, run: RunContext | None = None) -> str | None:
+        """What the server says about how to use it, if anything. The model sees this only if you pass it on."""
+        try:
+            text = self.request(PROBE, run=run).get("instructions")
+        except MCPError as error:
+            if error.code != protocol.METHOD_NOT_FOUND:
+                raise
+            return None
+        return text if isinstance(text, str) else None
 
     def request(self, method: str, params: Mapping[str, Any] | None = None, *, run: RunContext | None = None) -> Json:
         """Send any request, such as "resources/read", and return its `result` as it came."""
@@ -131,9 +169,13 @@ class MCPClient(_Closing):
         if close := getattr(self._transport, "close", None):
             close()
 
-    def _call(self, name: str, arguments: Json, run: RunContext) -> AgentToolResult:
-        params = {"name": name, "arguments": arguments}
-        return protocol.result_from_mcp(self._request(self._send, "tools/call", params, run))
+    def _call(self, name: str, arguments: Json, promised: OutputSchema | None, run: RunContext) -> AgentToolResult:
+        result = self._request(self._send, "tools/call", {"name": name, "arguments": arguments}, run)
+        return checked_result(result, promised, run.signal)
+
+    @property
+    def _timeout(self) -> float | None:
+        return self._transport.timeout if isinstance(self._transport, BuiltInTransport) else None
 
     def _request(self, send: Transport, method: str, params: Json, run: RunContext) -> Json:
         if trace := TRACE_HEADERS.get():
@@ -142,21 +184,37 @@ class MCPClient(_Closing):
             params = protocol.with_meta(params, protocol.modern_meta())
             if run.session_id is not None:
                 params["sessionId"] = run.session_id
+        if self._on_elicit is None:
+            return self._exchange(send, method, params, None, run)
+        params = protocol.with_meta(params, {protocol.CAPABILITIES_KEY: CAPABILITIES})
+        interview = Interview(self._on_elicit, run, self._timeout)
+        return interview.conduct(partial(self._exchange, send, method, params, interview))
+
+    def _exchange(
+        self, send: Transport, method: str, params: Json, interview: Interview | None, run: RunContext
+    ) -> Json:
+        """Send the request, and again with the answers each time that the server asks for input."""
         answers: Json = {}
         for _ in range(_MAX_INPUT_ROUNDS):
             raise_if_aborted(run.signal)
             try:
                 reply = send(method, params | answers, run=run)
+            except AuthorizationRequired:
+                raise
             except Exception as error:
                 raise_if_aborted(run.signal)
                 raise call_error(_message(error)) from error
+            if interview:
+                raise_if_aborted(run.signal)  # a failure of `on_elicit` stands, even if the server has made do without
+                if visits_made(reply, interview):
+                    continue
             result = protocol.result_of(reply)
             kind = result.get("resultType") or "complete"
             if kind == "complete":
                 return result
             if kind != "input_required":
                 raise call_error(f"the server sent a result of the unknown type {shown(kind, 100)}")
-            answers = _answers(result)
+            answers = answers_to(result, interview)
         raise call_error(f"the server still asked for input after {_MAX_INPUT_ROUNDS} rounds")
 
     def _server_name(self, name: str, run: RunContext) -> str:
@@ -175,9 +233,11 @@ class MCPClient(_Closing):
 
     def _fetch(self, send: Transport, run: RunContext) -> Listing:
         ask = partial(self._request, send, "tools/list", run=run)
-        timeout = self._transport.timeout if isinstance(self._transport, BuiltInTransport) else None
-        pages, problems = read_pages(ask, CancelScope(timeout), follow_empty_cursor=self._negotiates)
-        tools, names = self._convert([each for page in pages for each in page["tools"]], problems)
+        pages, problems = read_pages(ask, CancelScope(self._timeout), follow_empty_cursor=self._negotiates)
+        offered = self._offered([each for page in pages for each in page["tools"]], problems)
+        tools, names = self._convert(offered, problems)
+        schemas = {name: schema for name, each in offered.items() if (schema := output_schema_in(each))}
+        self._has_output_schemas = self._has_output_schemas or bool(schemas)
         for problem in problems:
             log.warning("%s", problem)
         # Servers send 0 by default. Taken at its word, that would cost a listing before every turn.
@@ -185,10 +245,10 @@ class MCPClient(_Closing):
         lifetimes = [ms / 1000 for ms in stated if isinstance(ms, int | float) and 0 < ms < 1e15]
         # A transport that does not negotiate tells the server nothing of its caller but the session's id.
         per_session = not self._negotiates and any(page.get("cacheScope") == "private" for page in pages)
-        return Listing(tools, names, tuple(problems), min(lifetimes, default=DEFAULT_LIFETIME), per_session)
+        return Listing(tools, names, tuple(problems), min(lifetimes, default=DEFAULT_LIFETIME), per_session, schemas)
 
-    def _convert(self, definitions: list[Any], problems: list[str]) -> tuple[tuple[AgentTool, ...], dict[str, str]]:
-        """The tools, and the server's name for each. A definition that cannot be used adds to `problems`."""
+    def _offered(self, definitions: list[Any], problems: list[str]) -> dict[str, Json]:
+        """The definitions that this client uses, by name."""
         offered: dict[str, Json] = {}
         for definition in definitions:
             name = object_at(definition).get("name")
@@ -196,6 +256,10 @@ class MCPClient(_Closing):
                 problems.append(f"An MCP tool without a name was left out: {shown(definition, 200)}")
             elif self._includes(name) and object_at(definition, "execution").get("taskSupport") != "required":
                 offered.setdefault(name, definition)
+        return offered
+
+    def _convert(self, offered: dict[str, Json], problems: list[str]) -> tuple[tuple[AgentTool, ...], dict[str, str]]:
+        """The tools, and the server's name for each. A definition that cannot be used adds to `problems`."""
         tools, names = [], {}
         taken = {self._prefix + name for name in offered}
         for name, definition in offered.items():
@@ -213,15 +277,28 @@ class MCPClient(_Closing):
         return tuple(tools), names
 
     def _tool(self, our_name: str, definition: Json) -> AgentTool:
-        name = definition["name"]
+        name, promised = definition["name"], output_schema_in(definition)
 
         def execute(args: Json, run: RunContext | None = None) -> AgentToolResult:
-            return self._call(name, args, run or RunContext())
+            run = run or RunContext()
+            try:
+                return self._call(name, args, promised, run)
+            except AuthorizationRequired as error:
+                run.emit(ErrorEvent(error))  # the application needs its URL, and the model reads only its message
+                raise
 
         key = (our_name, to_json(definition))
         if (tool := self._tools.get(key)) is None:
-            tool = self._tools[key] = protocol.tool_from_mcp(definition, our_name, execute)
+            tool = protocol.tool_from_mcp(definition, our_name, execute)
+            tool = self._tools[key] = evolve(tool, needs_approval=True) if self._must_be_approved(tool) else tool
         return tool
+
+    def _must_be_approved(self, tool: AgentTool) -> bool:
+        try:
+            return bool(self._needs_approval(tool)) if callable(self._needs_approval) else self._needs_approval
+        except Exception:
+            log.exception("needs_approval raised, so the MCP tool %s needs approval", tool.name)
+            return True
 
 
 def client_for(server: object) -> MCPClient:
@@ -289,19 +366,6 @@ def _message(error: Exception) -> str:
     """An exception's own message, or its type if it has none."""
     kind, _, message = describe(error).partition(": ")
     return message or kind
-
-
-def _answers(result: Json) -> Json:
-    """What continues a call that asked for input. We have nobody to ask, so we decline."""
-    answers = {"requestState": result["requestState"]} if result.get("requestState") is not None else {}
-    for key, asked in object_at(result, "inputRequests").items():
-        method = object_at(asked).get("method")
-        if method != "elicitation/create":
-            raise call_error(f"the server needs {shown(method, 100)} from its client, which offers only tool calls")
-        answers.setdefault("inputResponses", {})[key] = {"action": "decline"}
-    if not answers:
-        raise call_error("the server asked for input, and did not say which")  # the same call again might run twice
-    return answers
 
 
 def _reporting_to(on_progress: Sinks, run: RunContext) -> RunContext:

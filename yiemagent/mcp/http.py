@@ -1,11 +1,14 @@
 """An MCP server behind a URL, by Streamable HTTP."""
 
 import hashlib
+import os
 import re
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from functools import partial
 from typing import Any
+
+from attrs import evolve, frozen
 
 from .._base.callbacks import with_run
 from .._base.cancel import CancelScope, check_timeout
@@ -13,14 +16,34 @@ from .._base.fork import PerProcess
 from .._base.threads import guarded
 from .._http.endpoint import HttpError, HttpTimeoutError, check_headers
 from ..errors import describe
-from ..run import RunContext, on_abort, raise_if_aborted
-from ._handshake import Era, check_era
-from ._http.channel import Address, Channel
+from ..run import AbortSignal, RunContext, on_abort, raise_if_aborted
+from ._handshake import Era, Opening, check_era
+from ._http.channel import Address, Bearer, Channel
 from ._http.session import SessionPool
+from ._oauth.records import Grant
+from ._oauth.web import Web
 from .client import Caller, NegotiatingTransport
+from .oauth import OAuth, authorizer_of, user_of
 from .protocol import Json, StatusError, call_error
 
 _SECRET_HEADER = re.compile("auth|key|token|secret|cookie")
+
+
+@frozen(repr=False)
+class _Identity:
+    """Who a run is to the server: its headers, and its user if there is an `OAuth` with users."""
+
+    headers: dict[str, str]
+    user: str | None
+
+    @property
+    def key(self) -> bytes:
+        """Tells callers apart, without keeping their tokens in the keys of a cache."""
+        return hashlib.sha256(repr((sorted(self.headers.items()), self.user)).encode()).digest()
+
+    def session_key(self, grant: Grant | None) -> Hashable:
+        """A refresh keeps the session. A new sign-in does not, as it may be to another account, with other tools."""
+        return self.key, grant.id if grant else None
 
 
 class HttpTransport(NegotiatingTransport):
@@ -32,6 +55,9 @@ class HttpTransport(NegotiatingTransport):
     `headers` is a dict, or a function of the `RunContext` that returns one. The function is called on the caller's
     thread before each turn and each request, and once more after a 401; if it raises, nothing is sent. Each distinct
     set of headers has its own session and its own list of tools.
+
+    `auth`, `verify` and `cert` are as in requests. `auth` also takes an `OAuth`, and then each of its users has their
+    own session and list too.
     """
 
     def __init__(
@@ -41,11 +67,19 @@ class HttpTransport(NegotiatingTransport):
         headers: Mapping[str, str] | Callable[[RunContext], Mapping[str, str] | None] | None = None,
         timeout: float | None = 60,
         era: Era | None = None,
+        auth: Any = None,
+        verify: bool | str | os.PathLike[str] = True,
+        cert: Any = None,
     ) -> None:
         self.timeout = check_timeout(timeout)
-        self._address = Address(url)
+        self._oauth = auth if isinstance(auth, OAuth) else None
+        self._address = Address(url, auth=None if self._oauth else auth, verify=verify, cert=cert)
+        self._web = Web(url.strip().partition("#")[0], verify, cert)
+        if self._oauth:
+            authorizer_of(self._oauth).add_server(self._web)
         self._headers = with_run(headers, "headers") if callable(headers) else _checked(headers)
-        self._sessions = PerProcess(partial(SessionPool, check_era(era)))
+        self._opening = Opening(check_era(era))
+        self._sessions = PerProcess(partial(SessionPool, self._opening))
         weakref.finalize(self, _abandon, self._sessions).atexit = False
 
     def __repr__(self) -> str:
@@ -53,11 +87,11 @@ class HttpTransport(NegotiatingTransport):
 
     def __call__(self, method: str, params: Mapping[str, Any] | None = None, run: RunContext | None = None) -> Json:
         run, params = run or RunContext(), dict(params or {})
-        headers = self._headers_for(run)
+        identity = self._identity_of(run)
         try:
-            return self._request_as(headers, method, params, run)
+            return self._request_as(identity, method, params, run)
         except StatusError as error:
-            if error.status != 401 or (renewed := self._headers_for(run)) == headers:
+            if error.status != 401 or (renewed := self._identity_of(run)) == identity:
                 raise
         return self._request_as(renewed, method, params, run)
 
@@ -67,10 +101,18 @@ class HttpTransport(NegotiatingTransport):
         guarded(sessions.close, sessions.closing.abort)  # even after an interrupt, no call or listener goes on
         self._address.close()
 
+    def _offer_elicitation(self) -> None:
+        self._opening.elicits = True
+
     def _caller(self, run: RunContext) -> Caller:
-        headers = self._headers_for(run)
-        key = _digest(headers)
-        return Caller(key, self._sessions.get().tools_version(key), partial(self._request_as, headers))
+        identity = self._identity_of(run)
+        grant = authorizer_of(self._oauth).grant_of(identity.user, self._web) if self._oauth else None
+        session_key = identity.session_key(grant)
+        version = (session_key, self._sessions.get().tools_version(session_key))
+        return Caller(identity.key, version, partial(self._request_as, identity))
+
+    def _identity_of(self, run: RunContext) -> _Identity:
+        return _Identity(self._headers_for(run), user_of(self._oauth, run) if self._oauth else None)
 
     def _headers_for(self, run: RunContext) -> dict[str, str]:
         if not callable(self._headers):
@@ -81,14 +123,23 @@ class HttpTransport(NegotiatingTransport):
             hint = " (the RunContext had no deps)" if run.deps is None else ""
             raise call_error(f"the headers function of {self._address.name} failed{hint}: {describe(error)}") from error
 
-    def _request_as(self, headers: dict[str, str], method: str, params: Json, run: RunContext) -> Json:
-        # The scope has a signal of its own, which both the run's abort and `close` set.
-        sessions, scope = self._sessions.get(), CancelScope(self.timeout)
-        channel = Channel(self._address, headers, (*self._address.secrets, *_secrets(headers)))
+    def _request_as(self, identity: _Identity, method: str, params: Json, run: RunContext) -> Json:
+        # The request has a signal of its own, which both the run's abort and `close` set.
+        sessions, signal = self._sessions.get(), AbortSignal()
+
+        def send(grant: Grant | None) -> Json:
+            secrets = (*self._address.secrets, *_secrets(identity.headers))
+            channel = Channel(self._address, identity.headers, secrets, Bearer(grant.access_token if grant else None))
+            scope = CancelScope(self.timeout, signal)
+            return sessions.use(identity.session_key(grant), channel, lambda it: it.request(method, params, run, scope))
+
         try:
-            with on_abort(run.signal, scope.signal.abort), on_abort(sessions.closing, scope.signal.abort):
-                raise_if_aborted(scope.signal)
-                return sessions.use(_digest(headers), channel, lambda each: each.request(method, params, run, scope))
+            with on_abort(run.signal, signal.abort), on_abort(sessions.closing, signal.abort):
+                raise_if_aborted(signal)
+                if self._oauth is None:
+                    return send(None)
+                authorizer = authorizer_of(self._oauth)
+                return authorizer.send(send, self._web, identity.user, evolve(run, signal=signal), self.timeout)
         except Exception as error:
             raise_if_aborted(run.signal)
             if sessions.closing.aborted:
@@ -110,11 +161,6 @@ def _checked(headers: object) -> dict[str, str]:
     if not isinstance(headers, Mapping | None):
         raise TypeError(f"headers must be a dict, or a function that returns one; not {type(headers).__name__}")
     return {name.lower(): value for name, value in check_headers(headers or {}).items()}
-
-
-def _digest(headers: dict[str, str]) -> bytes:
-    """Tells callers apart, without keeping their tokens in the keys of a cache."""
-    return hashlib.sha256(repr(sorted(headers.items())).encode()).digest()
 
 
 def _secrets(headers: dict[str, str]) -> list[str]:

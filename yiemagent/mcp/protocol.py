@@ -36,6 +36,7 @@ INTERNAL_ERROR = -32603
 HEADER_MISMATCH = -32020
 CAPABILITY_NEEDED = -32021
 VERSION_REFUSED = -32022
+URL_VISIT_NEEDED = -32042  # in 2025-11-25 only
 
 PROGRESS = "notifications/progress"
 CANCELLED = "notifications/cancelled"
@@ -111,6 +112,7 @@ class StatusError(MCPError):
 
     status: int = 0
     reply: Json | None = None
+    challenge: str = ""  # its `WWW-Authenticate` header
 
 
 def status_of(error: MCPError) -> int:
@@ -142,8 +144,20 @@ def progress_of(params: Json) -> Json:
 
 
 def tool_to_mcp(tool: AgentTool) -> Json:
-    definition = {"name": tool.name, "description": tool.description, "inputSchema": tool.input_schema}
+    # MCP requires this type, and the SDKs refuse a whole list for one tool without it. Arguments are always an object.
+    schema = {**tool.input_schema, "type": "object"}
+    if isinstance(schema.get("properties"), dict):  # legacy versions also require each property's schema to be one
+        schema["properties"] = {name: _as_object(each) for name, each in schema["properties"].items()}
+    definition = {"name": tool.name, "description": tool.description, "inputSchema": schema}
+    if tool.annotations:
+        definition["annotations"] = tool.annotations
     return definition | ({"title": tool.label} if tool.label and tool.label != tool.name else {})
+
+
+def _as_object(schema: object) -> object:
+    if isinstance(schema, bool):
+        return {} if schema else {"not": {}}
+    return schema
 
 
 def tool_from_mcp(definition: Json, name: str, execute: Callable[..., AgentToolResult]) -> AgentTool:
@@ -163,9 +177,10 @@ def tool_from_mcp(definition: Json, name: str, execute: Callable[..., AgentToolR
     description = definition.get("description") or ""
     if not isinstance(description, str):
         raise ValueError("its description is not text")
-    labels = (definition.get("title"), definition.get("label"), object_at(definition, "annotations").get("title"))
+    annotations = dict(object_at(definition, "annotations"))
+    labels = (definition.get("title"), definition.get("label"), annotations.get("title"))
     label = next((each for each in labels if each and isinstance(each, str)), definition["name"])
-    return RemoteTool(name, description, schema, execute, label=label)
+    return RemoteTool(name, description, schema, execute, label=label, annotations=annotations)
 
 
 @frozen

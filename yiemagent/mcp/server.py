@@ -3,6 +3,7 @@
 import itertools
 import math
 import secrets
+import threading
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
@@ -100,6 +101,12 @@ class ToolServer:
         if version is not None and version not in _VERSIONS:
             data = {"supported": list(_VERSIONS), "requested": shown(version, 100, str)}
             raise _Refusal(protocol.VERSION_REFUSED, "This protocol version is not supported.", data)
+        meta = object_at(params, "_meta")
+        # A request with neither key is a legacy one, or comes from a plain caller on NATS.
+        if version == protocol.MODERN_VERSION and not isinstance(meta.get(protocol.CAPABILITIES_KEY), dict):
+            raise _Refusal(protocol.INVALID_PARAMS, f"_meta must have {protocol.CAPABILITIES_KEY}, as an object.")
+        if version is None and protocol.CAPABILITIES_KEY in meta:
+            raise _Refusal(protocol.INVALID_PARAMS, f"_meta must have {protocol.VERSION_KEY}.")
         match method:
             case "tools/call":
                 return self._call(params, signal, notify)
@@ -114,7 +121,7 @@ class ToolServer:
                 about = protocol.implementation()
                 return {"protocolVersion": agreed, "capabilities": {"tools": {}}, "serverInfo": about}
             case "ping":
-                return {}
+                return {"resultType": "complete"} if version == protocol.MODERN_VERSION else {}
         raise _Refusal(protocol.METHOD_NOT_FOUND, f"Method not found: {cut(method, 100)}")
 
     def _page(self, cursor: object, page_bytes: float) -> Json:
@@ -191,12 +198,17 @@ class _CallEvents:
     def __init__(self, sinks: Sinks, token: object, notify: _Notify) -> None:
         self._sinks, self._token, self._notify = sinks, token, notify
         self._updates = itertools.count(1)
+        self._progress_lock = threading.RLock()  # a tool may report from several threads, and the order must hold
+        self._sent: float = -math.inf  # the last `progress` on the wire
+        self._reported: Json = {}  # the last report that had a number of the tool's own
         self._ended = False  # a tool that timed out may still report, and that is dropped
 
     def emit(self, event: Event, last: bool = False) -> None:
         if isinstance(event, ToolExecUpdateEvent) and self._token is not None and not self._ended:
             try:
-                self._notify(protocol.notification(protocol.PROGRESS, self._progress(event.partial_result)))
+                with self._progress_lock:
+                    if params := self._progress(event.partial_result):
+                        self._notify(protocol.notification(protocol.PROGRESS, params))
             except Exception:
                 log.exception("Could not send the progress of tool %s", event.tool_name)
         with self._sinks.lock:
@@ -204,13 +216,33 @@ class _CallEvents:
                 self._ended = last
                 self._sinks.send(event, self.run)
 
-    def _progress(self, partial: object) -> Json:
+    def _progress(self, partial: object) -> Json | None:
+        """The notification's params, or None for a report that says nothing new.
+
+        MCP requires `progress` to rise each time. One that does not is raised by the least step, to keep its message.
+        """
         value = to_jsonable_or_repr(partial)
-        params = {"progressToken": self._token, "progress": next(self._updates)}
-        if type(object_at(value).get("progress")) in (int, float) and value == protocol.progress_of(value):
-            return params | object_at(value)
-        text = value if isinstance(value, str) else to_json(value)
-        return params | {"message": cut(text), "_meta": {_PARTIAL_KEY: value}}
+        if not _is_mcp_progress(value):
+            text = value if isinstance(value, str) else to_json(value)
+            count = self._sent if self._reported else next(self._updates)  # a count would spoil the tool's own scale
+            params: Json = {"progress": count, "message": cut(text), "_meta": {_PARTIAL_KEY: value}}
+        elif value == self._reported:
+            return None
+        else:
+            params = dict(value)
+            if self._reported.get("progress", -math.inf) < value["progress"] <= self._sent:
+                params["_meta"] = {_PARTIAL_KEY: value}  # only our own count is in its way, so our callers get it as is
+            self._reported = value
+        self._sent = max(params["progress"], math.nextafter(self._sent, math.inf))
+        return params | {"progressToken": self._token, "progress": self._sent}
+
+
+def _is_mcp_progress(value: object) -> bool:
+    """Whether a tool's report is `progress`, and perhaps `total` and `message`, each of the type that MCP gives it."""
+    report = object_at(value)
+    numbers: tuple[Any, Any] = (report.get("progress"), report.get("total", 0))
+    are_finite = all(type(each) in (int, float) and abs(each) < 1e300 for each in numbers)
+    return are_finite and isinstance(report.get("message", ""), str) and report == protocol.progress_of(report)
 
 
 def report_progress(message: object, run: RunContext) -> None:

@@ -12,7 +12,7 @@ from .._base.cancel import CancelScope, check_timeout
 from .._base.fork import PerProcess
 from .._base.threads import guarded
 from ..run import RunContext, raise_if_aborted
-from ._handshake import Era, check_era
+from ._handshake import Era, Opening, check_era
 from ._stdio.connection import Connection, NotSentError
 from ._stdio.launch import Launch
 from .client import Caller, NegotiatingTransport
@@ -24,10 +24,10 @@ _Path: TypeAlias = str | os.PathLike[str]
 class _Connections:
     """The runs of its server that one transport has started in one process."""
 
-    def __init__(self, launch: Launch, era: Era | None) -> None:
+    def __init__(self, launch: Launch, opening: Opening) -> None:
         self.tools_version = object()
         self._launch = launch
-        self._era = era
+        self._opening = opening
         self._lock = threading.RLock()  # reentrant, as a garbage collection may call `stop` at any point
         self._all: list[Connection] = []  # the last is current; those before it are finishing their calls
         self._closed = False
@@ -39,7 +39,7 @@ class _Connections:
                 raise call_error(f"the transport to the server {self._launch.name} was closed; make a new one")
             if not self._all or not self._all[-1].usable:
                 was_legacy = bool(self._all) and self._all[-1].is_legacy
-                connection = Connection(self._launch, timeout, self._era, was_legacy, self._tools_changed)
+                connection = Connection(self._launch, timeout, self._opening, was_legacy, self._tools_changed)
                 self._all = [*(each for each in self._all if not each.process.gone), connection]
             return self._all[-1]
 
@@ -77,7 +77,8 @@ class StdioTransport(NegotiatingTransport):
     ) -> None:
         self.timeout = check_timeout(timeout)
         self._launch = Launch(_command(command_list), _environment(env), None if cwd is None else os.fspath(cwd))
-        self._connections = PerProcess(partial(_Connections, self._launch, check_era(era)))
+        self._opening = Opening(check_era(era))
+        self._connections = PerProcess(partial(_Connections, self._launch, self._opening))
         weakref.finalize(self, _abandon, self._connections).atexit = False
 
     def __repr__(self) -> str:
@@ -95,6 +96,9 @@ class StdioTransport(NegotiatingTransport):
         """End this process's server and its descendants. Calls in flight fail, and so do later ones."""
         connections = self._connections.get()
         guarded(connections.stop_and_wait, connections.stop)  # an interrupt cuts only the wait short
+
+    def _offer_elicitation(self) -> None:
+        self._opening.elicits = True
 
     def _caller(self, run: RunContext) -> Caller:
         return Caller(tools_version=self._connections.get().tools_version)

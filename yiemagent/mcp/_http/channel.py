@@ -1,10 +1,11 @@
 """JSON-RPC messages over Streamable HTTP: one POST each, answered by JSON or by a stream that may need resuming."""
 
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import TypeAlias
+from typing import Any, TypeAlias
 from urllib.parse import urlsplit
 
-from attrs import frozen
+from attrs import define, evolve, field, frozen
 
 from ..._base.cancel import CancelScope
 from ..._base.jsonable import TooDeepError
@@ -21,7 +22,7 @@ _RESUME_DELAY = 1.0  # seconds before a cut stream is resumed, where the server 
 _LEAST_RESUME_DELAY = 0.05
 _RESUME_FAILURES = 3
 _ADVICE = {
-    401: "Give a valid token in headers=.",
+    401: "Give a valid token in headers=, or sign in with auth=OAuth(...).",
     403: "The token in headers= may lack a scope.",
     404: "Check the URL, which often ends in /mcp. The HTTP+SSE transport of 2024, at /sse, is not supported.",
     429: "Try again later.",
@@ -32,12 +33,12 @@ _ADVICE[405] = _ADVICE[404]
 class Address:
     """A server's URL. Many answer only with, or only without, a last slash; that one redirect is followed."""
 
-    def __init__(self, url: str) -> None:
-        given = Endpoint(url)
+    def __init__(self, url: str, **settings: Any) -> None:
+        given = Endpoint(url, **settings)
         parts = urlsplit(url.strip())
         other = parts.path.removesuffix("/") if parts.path.endswith("/") else f"{parts.path}/"
         self.name, self.secrets = given.name, given.secrets
-        self._endpoints = {parts.path: given, other: Endpoint(parts._replace(path=other).geturl())}
+        self._endpoints = {parts.path: given, other: Endpoint(parts._replace(path=other).geturl(), **settings)}
         self._path = parts.path
 
     def request(self, verb: str, headers: Mapping[str, str], body: bytes | None, scope: CancelScope) -> Reply:
@@ -56,23 +57,45 @@ class Address:
             endpoint.close()
 
 
+@define(repr=False)
+class Bearer:
+    """The OAuth token of a session. It changes with each refresh, while the session goes on."""
+
+    token: str | None = None
+    earlier: str | None = None  # a request that is still in flight may carry this one
+
+    def replace(self, token: str | None) -> None:
+        if token != self.token:
+            self.earlier, self.token = self.token, token
+
+
 @frozen(repr=False)
 class Channel:
     """An address with the headers that every message of one caller's session carries."""
 
     address: Address
     headers: Mapping[str, str]
-    secrets: tuple[str, ...]
+    fixed_secrets: tuple[str, ...]
+    bearer: Bearer = field(factory=Bearer)
+
+    @property
+    def secrets(self) -> tuple[str, ...]:
+        return (*self.fixed_secrets, self.bearer.token or "", self.bearer.earlier or "")
 
     def adding(self, headers: Mapping[str, str]) -> "Channel":
-        return Channel(self.address, {**self.headers, **headers}, self.secrets)
+        return evolve(self, headers={**self.headers, **headers})
+
+    def _request(self, verb: str, own: Mapping[str, str], body: bytes | None, scope: CancelScope) -> Reply:
+        token = self.bearer.token
+        login = {"authorization": f"Bearer {token}"} if token else {}
+        return self.address.request(verb, {**self.headers, **own, **login}, body, scope)
 
     def post(self, message: Json, scope: CancelScope) -> Reply:
         own = {"content-type": "application/json", "accept": "application/json, text/event-stream"}
-        return self.address.request("POST", {**self.headers, **own}, protocol.encode(message), scope)
+        return self._request("POST", own, protocol.encode(message), scope)
 
     def get(self, scope: CancelScope) -> Reply:
-        return self.address.request("GET", {**self.headers, "accept": "text/event-stream"}, None, scope)
+        return self._request("GET", {"accept": "text/event-stream"}, None, scope)
 
     def tell(self, message: Json, scope: CancelScope) -> None:
         """Send a notification or an answer. If the server refuses it, the next request will say why."""
@@ -80,7 +103,7 @@ class Channel:
             reply.drain()
 
     def end_session(self, scope: CancelScope) -> None:
-        with self.address.request("DELETE", self.headers, None, scope) as reply:
+        with self._request("DELETE", {}, None, scope) as reply:
             reply.drain()
 
     def response(self, reply: Reply, id: int, on_message: OnMessage, scope: CancelScope, *, resumable: bool) -> Json:
@@ -100,7 +123,13 @@ class Channel:
         if found and 200 <= reply.status < 300:
             return found
         said = str(object_at(found, "error").get("message") or body.decode(errors="replace"))
-        advice = _ADVICE.get(reply.status, "")
+        advice, challenge = _ADVICE.get(reply.status, ""), reply.headers.get("www-authenticate", "")
+        if reply.status in (401, 403) and self.bearer.token:
+            advice = "It does not accept the token that the sign-in gave."
+        if reply.status in (401, 403) and challenge:
+            # In parts, as the word after "Bearer" would otherwise be hidden as a token.
+            parts = re.split(r'(?<=Bearer) (?=\w+=")', challenge, maxsplit=1)
+            advice += " Its challenge is: " + " ".join(readable(part, self.secrets) for part in parts)
         if reply.status < 300:
             advice = "That is no JSON-RPC response; check that the URL is an MCP endpoint."
         elif reply.status < 400:
@@ -108,6 +137,7 @@ class Channel:
         words = [f"{self.address.name} answered HTTP {reply.status}", readable(said, self.secrets).rstrip(".")]
         error = StatusError(*call_error(f"{': '.join(filter(None, words))}. {advice}".strip()).args)
         error.status, error.reply = reply.status, found if object_at(found, "error") else None
+        error.challenge = challenge
         raise error
 
     def _from_stream(

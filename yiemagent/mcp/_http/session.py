@@ -1,4 +1,4 @@
-"""The sessions of an HTTP transport. Each serves one caller, which is one set of headers, and never any other.
+"""The sessions of an HTTP transport. Each serves one caller, which is one set of headers and one sign-in, and no other.
 
 Theory of operation
 -------------------
@@ -37,13 +37,15 @@ from ...run import AbortSignal, RunContext, on_abort
 from .. import _handshake as handshake
 from .. import protocol
 from .._catalog import DEFAULT_LIFETIME, MAX_CALLERS
-from .._handshake import LISTEN, PROBE, Agreement, Era
+from .._handshake import LISTEN, PROBE, Agreement, Opening
+from .._questions import ELICIT, INTERVIEW, Interview, OpenCalls, answer_request
 from ..client import read_pages
 from ..protocol import Json, StatusError, object_at, shown
 from .channel import Channel, OnMessage, is_stream, streamed
 from .headers import HeaderArguments, header_arguments_in, modern_headers
 
 _NOTIFY_TIMEOUT = 2.0  # seconds for a message that no caller waits for
+_ANSWER_TIMEOUT = 30.0  # seconds for sending the answer to a server's question
 _MAX_LISTENERS = 8  # each holds a thread and a socket; the other callers' lists are renewed when they expire
 _LISTEN_WAIT = 1.0  # seconds for which a listing waits for its listener to connect
 _RELISTEN_AFTER = 30.0  # seconds between a session's tries to listen
@@ -62,8 +64,8 @@ class _OpenSession:
 class SessionPool:
     """The sessions of one transport in one process. Past a limit, the one that is longest unused is ended."""
 
-    def __init__(self, era: Era | None) -> None:
-        self.era = era
+    def __init__(self, opening: Opening) -> None:
+        self.opening = opening
         self.last_agreement: Agreement | None = None  # of any session: it spares the next one the probe
         self.closing = AbortSignal()
         self.ids = itertools.count(1)
@@ -78,7 +80,10 @@ class SessionPool:
         return session.tools_version if session else 0
 
     def use(self, caller: Hashable, channel: Channel, work: Callable[["Session"], Json]) -> Json:
-        """Call `work` with this caller's session, which is not ended meanwhile. A new one gets `channel`."""
+        """Call `work` with this caller's session, which is not ended meanwhile. A new one gets `channel`.
+
+        One that exists takes over that channel's token.
+        """
         claim = object()
 
         def claim_and_work() -> Json:
@@ -87,6 +92,7 @@ class SessionPool:
                     self._sessions[caller] = Session(channel, self)
                 self._sessions.move_to_end(caller)
                 session = self._in_use[claim] = self._sessions[caller]
+                session.bearer.replace(channel.bearer.token)
             return work(session)
 
         def release() -> None:
@@ -134,7 +140,9 @@ class Session:
 
     def __init__(self, channel: Channel, pool: SessionPool) -> None:
         self.tools_version = 0  # goes up when this caller's tools may have changed
+        self.bearer = channel.bearer
         self._channel = channel
+        self._open_calls = OpenCalls()
         self._pool = pool
         self._changed = Condition()
         self._open: _OpenSession | None = None
@@ -146,13 +154,16 @@ class Session:
         """The reply. A request is sent again, once, only if the server said that it turned it away unread."""
         for _ in range(2):
             current = self._open or self._opened(scope)
-            if method == "tools/list":
+            if own_reply := current.agreement.own_reply(method):
+                return own_reply
+            if method == "tools/list" or self._takes_questions(current):
                 self._listen(current, scope)
             elif method == "tools/call" and current.agreement.modern and not self._listed:
                 self._learn_header_arguments(current, scope)
             status, failure = 200, None
+            send = partial(self._send, current, method, params, run, scope)
             try:
-                reply = self._send(current, method, params, run, scope)
+                reply = self._open_calls.during(run, send) if self._takes_questions(current) else send()
             except StatusError as error:
                 status, failure, reply = error.status, error, error.reply or {}
             if not self._turned_away(current, status, reply):
@@ -167,6 +178,10 @@ class Session:
         if current and self._drop(current) and "mcp-session-id" in current.channel.headers:
             with suppress(HttpError):
                 current.channel.end_session(scope.within(_NOTIFY_TIMEOUT))
+
+    def _takes_questions(self, current: _OpenSession) -> bool:
+        """Whether the server may send questions as requests: on a call's own stream, or on the listener's."""
+        return self._pool.opening.elicits and not current.agreement.modern
 
     def _turned_away(self, current: _OpenSession, status: int, reply: Json) -> bool:
         """Whether the request was refused for a reason that we can mend. What has proved stale is forgotten."""
@@ -246,7 +261,8 @@ class Session:
                 return error.reply or {}
 
         self._pool.last_agreement = None  # if the handshake fails, the next one starts from the probe
-        agreement = handshake.negotiate(ask, self._pool.era, was_legacy=known is not None)
+        opening = self._pool.opening
+        agreement = handshake.negotiate(ask, opening.era, was_legacy=known is not None, elicits=opening.elicits)
         self._pool.last_agreement = agreement
         if not agreement.modern:
             channel = channel.adding({"mcp-protocol-version": agreement.version})
@@ -278,7 +294,10 @@ class Session:
 
         def on_message(message: Json) -> None:
             params = object_at(message, "params")
-            if message.get("id") is not None:
+            if message.get("id") is not None and message["method"] == ELICIT and self._pool.opening.elicits:
+                interview = (INTERVIEW.get() or Interview(None, run)) if run else self._open_calls.cause_of_a_question()
+                answer_request(message, interview, partial(self._send_answer, channel))
+            elif message.get("id") is not None:
                 channel.tell(handshake.answer_to(message), scope)
             elif message["method"] == protocol.TOOLS_CHANGED:
                 self.tools_version += 1
@@ -286,6 +305,10 @@ class Session:
                 run.progress(protocol.progress_of(params))
 
         return on_message
+
+    def _send_answer(self, channel: Channel, answer: Json) -> None:
+        """It has a scope of its own, as the server must also hear "cancel" from a call that has ended."""
+        self._pool.in_background(partial(channel.tell, answer, CancelScope(_ANSWER_TIMEOUT, self._pool.closing)))
 
     def _note_header_arguments(self, page: Json) -> None:
         """Remember those of each tool on a page, and take the tools with forbidden ones off it."""
@@ -314,7 +337,8 @@ class Session:
 
     def _may_listen(self, current: _OpenSession) -> bool:
         has_place = current not in self._pool.listeners and len(self._pool.listeners) < _MAX_LISTENERS
-        return current.agreement.announces_changes and current.listen_pause.expired and has_place
+        has_reason = current.agreement.announces_changes or self._takes_questions(current)
+        return has_reason and current.listen_pause.expired and has_place
 
     def _listen(self, current: _OpenSession, scope: CancelScope) -> None:
         """Start to hear of changes before the list is read, so that none is missed in between."""

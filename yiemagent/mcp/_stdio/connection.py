@@ -14,6 +14,8 @@ start that others wait for. A caller that finds no opener starts one, and all bu
 interrupt cannot leave a connection half started. A caller then queues its line, and waits on its own `_PendingCall`.
 The process's stdout thread calls `on_line`, which hands each message to the call that it belongs to.
 
+A legacy server's question names no call. So where questions are taken, such a server serves one run at a time.
+
 The connection's condition, each call's condition and the process's locks are never held together.
 """
 
@@ -22,6 +24,7 @@ import re
 import threading
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 from logging import DEBUG
 
 from ..._base.cancel import CancelScope
@@ -32,7 +35,8 @@ from ...errors import MCPError
 from ...run import RunContext, raise_if_aborted
 from .. import _handshake as handshake
 from .. import protocol
-from .._handshake import PROBE, Agreement, Era
+from .._handshake import PROBE, Agreement, Opening
+from .._questions import ELICIT, OpenCalls, TurnMissedError, answer_request
 from ..protocol import Json, call_error, cut, object_at
 from .launch import Launch
 from .process import Outgoing, ServerProcess
@@ -40,6 +44,7 @@ from .process import Outgoing, ServerProcess
 _PROBE_WAIT = 10.0  # seconds after which a server that ignores the probe is taken for a legacy one
 _CHECK_WAIT = 5.0  # seconds for a server to show that it still answers
 _MAX_BACKLOG = 1000  # of unread progress, and of answers that the server does not read
+_NEVER_ASKING = ("tools/list", "ping")  # these need not wait for another run's calls
 
 # Where servers put the id in a reply. This finds the call to fail when its reply cannot be parsed.
 _ID_FIRST = re.compile(rb'\s*\{\s*(?:"jsonrpc"\s*:\s*"2\.0"\s*,\s*)?"id"\s*:\s*(\d{1,18})\s*,(?!\s*"method")')
@@ -82,12 +87,14 @@ class Connection:
     """One run of a server. `on_change` is called, on any thread, when its tools may have changed."""
 
     def __init__(
-        self, launch: Launch, timeout: float | None, era: Era | None, was_legacy: bool, on_change: Callable[[], None]
+        self, launch: Launch, timeout: float | None, opening: Opening, was_legacy: bool, on_change: Callable[[], None]
     ) -> None:
         self.process = ServerProcess(launch, self)
         self._launch = launch
         self._timeout = timeout
-        self._era = era
+        self._era = opening.era
+        self._opening = opening
+        self._open_calls = OpenCalls()
         self._was_legacy = was_legacy
         self._on_change = on_change
         self._changed = Condition()
@@ -121,9 +128,18 @@ class Connection:
 
     def request(self, method: str, params: Json, run: RunContext, scope: CancelScope) -> Json:
         agreement = self._agreement or self._wait_until_open(scope)
+        if own_reply := agreement.own_reply(method):
+            return own_reply
         if self._abandoned > self._survived:
             self._check_alive(PROBE if agreement.modern else "ping", run, scope)
-        reply = self._exchange(method, params, run, scope)
+        exchange = partial(self._exchange, method, params, run, scope)
+        if self._opening.elicits and not agreement.modern and method not in _NEVER_ASKING:
+            try:
+                reply = self._open_calls.during(run, exchange, take_turns=scope)
+            except TurnMissedError:
+                raise self._error(f"timed out: another run's calls kept it for {self._timeout:g} s") from None
+        else:
+            reply = exchange()
         if reply is None:
             raise self._error(f"timed out: no answer to {method} in {self._timeout:g} s")
         return agreement.reply(method, handshake.hide_secrets_in(reply, self._launch.hide_secrets))
@@ -164,7 +180,7 @@ class Connection:
 
         try:
             self.process.start()
-            agreement = handshake.negotiate(ask, self._era, was_legacy=self._was_legacy)
+            agreement = handshake.negotiate(ask, self._era, was_legacy=self._was_legacy, elicits=self._opening.elicits)
             if not agreement.modern:
                 self._send(protocol.notification("notifications/initialized"))
             elif agreement.announces_changes:
@@ -256,12 +272,18 @@ class Connection:
             elif message.get("id") is not None:
                 # A request of the server's own. Without `jsonrpc` it is more likely a line of its log.
                 if message.get("jsonrpc") and self.process.backlog < _MAX_BACKLOG:
-                    self._send(handshake.answer_to(message))
+                    self._answer(message)
             elif method == protocol.PROGRESS:
                 if call := self._call(params.get("progressToken")):
                     call.report(protocol.progress_of(params))
             elif method == protocol.TOOLS_CHANGED:
                 self._on_change()
+
+    def _answer(self, request: Json) -> None:
+        if request["method"] == ELICIT and self._opening.elicits:
+            answer_request(request, self._open_calls.cause_of_a_question(), self._send)
+        else:
+            self._send(handshake.answer_to(request))
 
     def _call(self, id: object) -> _PendingCall | None:
         return self._calls.get(id) if type(id) is int else None

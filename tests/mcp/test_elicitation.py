@@ -1,0 +1,116 @@
+import contextvars
+import json
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+
+import pytest
+
+from yiemagent import AbortedError, MCPError, RunContext
+from yiemagent.mcp import Elicitation, HttpTransport, MCPClient, StdioTransport
+
+from .http_peer import HttpPeer
+from .support import eventually, peer_command
+
+FIELDS = {"wine": {"type": "string"}, "bottles": {"type": "integer", "default": 2}}
+SCHEMA = {"type": "object", "properties": FIELDS, "required": ["wine"]}
+FORM = {"message": "Which?", "requestedSchema": SCHEMA}
+VISIT = {"mode": "url", "message": "Pay.", "url": "https://shop.example/pay"}
+LANGUAGE = contextvars.ContextVar("language")
+
+
+@pytest.fixture(params=["stdio modern", "stdio legacy", "http modern", "http legacy"])
+def connect(request):
+    kind, era = request.param.split()
+    with ExitStack() as stack:
+
+        def connect(on_elicit, **options):
+            if kind == "stdio":
+                transport = StdioTransport(peer_command(era), **options)
+            else:
+                transport = HttpTransport(stack.enter_context(HttpPeer(era)).url, **options)
+            return stack.enter_context(MCPClient(transport, on_elicit=on_elicit))
+
+        yield connect
+
+
+def answer(client, question, run=None, **more):
+    return json.loads(client.call_tool("question", {"question": question, **more}, run=run).text)
+
+
+def test_forms_visits_and_refusals(connect):
+    asked, replies = [], iter([{"wine": "Rioja"}, {"wine": "Cava", "bottles": "6"}, None, {}])
+    client = connect(lambda question: asked.append(question) or next(replies))
+    assert answer(client, FORM) == {"action": "accept", "content": {"wine": "Rioja", "bottles": 2}}
+    assert answer(client, FORM) == {"action": "accept", "content": {"wine": "Cava", "bottles": 6}}
+    assert answer(client, FORM) == {"action": "decline"}
+    assert answer(client, VISIT) == {"action": "accept"}
+    assert answer(client, VISIT | {"url": "javascript:alert(1)"}) == {"action": "decline"}
+    assert asked == [Elicitation("Which?", SCHEMA, None)] * 3 + [Elicitation("Pay.", None, VISIT["url"])]
+    assert client.instructions() == "Be brief."
+
+
+def test_without_on_elicit_the_server_is_told_not_to_ask(connect):
+    assert connect(None).call_tool("question", {"question": FORM}).text == "cannot ask"
+
+
+def test_each_question_goes_to_the_run_that_caused_it(connect):
+    client = connect(lambda question, run: {"wine": f"{question.message} {run.deps} {LANGUAGE.get()}"})
+
+    def order(user):
+        LANGUAGE.set(user)
+        return answer(client, FORM | {"message": user}, RunContext(deps=user))["content"]["wine"]
+
+    users = [f"user{n}" for n in range(24)]
+    with ThreadPoolExecutor(8) as pool:
+        assert list(pool.map(order, users)) == [f"{user} {user} {user}" for user in users]
+
+
+def test_an_abort_or_the_timeout_ends_the_call_while_nobody_answers(connect):
+    over, signals, run = threading.Event(), [], RunContext()
+
+    def on_elicit(question, run):
+        signals.append(run.signal)
+        if len(signals) == 1:
+            abort()
+        over.wait(60)
+
+    abort, client = run.signal.abort, connect(on_elicit, timeout=1)
+    with pytest.raises(AbortedError):
+        answer(client, FORM, run)
+    with pytest.raises(MCPError, match="timed out"):
+        answer(client, FORM)
+    assert [each.aborted for each in signals] == [True, True]
+    assert client.call_tool("echo", {"value": "alive"}).text == "alive"
+    over.set()
+
+
+def test_a_function_that_fails_or_answers_wrongly_fails_the_call(connect):
+    replies = iter([{"bottles": 1}, "Rioja"])
+    client = connect(lambda question: next(replies))
+    for complaint in ("Missing required arguments: wine", "Return a dict", "on_elicit raised StopIteration"):
+        with pytest.raises(MCPError, match=complaint):
+            answer(client, FORM)
+
+
+def test_a_question_on_the_listeners_stream_is_asked_only_if_one_run_can_be_its_cause():
+    other = RunContext(deps="bob")
+    with HttpPeer("legacy") as peer, ThreadPoolExecutor(1) as pool:
+        client = MCPClient(HttpTransport(peer.url), on_elicit=lambda question, run: {"wine": run.deps})
+        with client:
+            assert answer(client, FORM, RunContext(deps="ann"), aside=True)["content"]["wine"] == "ann"
+            pool.submit(client.call_tool, "hang", run=other)
+            eventually(lambda: len(peer.got("tools/call")) == 2)
+            assert answer(client, FORM, RunContext(deps="ann"), aside=True) == {"action": "cancel"}
+            other.signal.abort()
+
+
+@pytest.mark.parametrize("agrees", [True, False])
+def test_a_call_that_was_turned_away_for_a_visit_goes_again_if_the_user_agrees(agrees):
+    replies = iter([{"error": {"code": -32042, "data": {"elicitations": [VISIT]}}}, {"result": {"content": "paid"}}])
+    client = MCPClient(lambda method, params: next(replies), on_elicit=lambda question: {} if agrees else None)
+    if agrees:
+        assert client.call_tool("buy").text == "paid"
+    else:
+        with pytest.raises(MCPError, match="-32042"):
+            client.call_tool("buy")

@@ -1,0 +1,1 @@
+"""The machinery of `OAuth`. Start with `authorizer.py`."""

@@ -1,0 +1,246 @@
+"""Getting a server's questions to `on_elicit`, and each to the call that caused it.
+
+Theory of operation
+-------------------
+Each request of a client that has `on_elicit` gets an `Interview`, which lasts until the request ends. A modern server
+puts its questions into a result, and the client hands them over. A legacy one sends requests of its own, so there the
+transport does, and finds the interview in `INTERVIEW`.
+
+`on_elicit` may wait for a person, so it runs on a thread of its own: no reader is held up, and an abort or a deadline
+ends the call even if the function never returns. The interview has its own abort signal, which the request obeys. It is
+set when the run's is, when the function fails, and at the end, so that a function that still waits can stop.
+
+A legacy question does not say which call it belongs to. Where the connection does not show that either, `OpenCalls`
+decides, and never by a guess between two runs. No lock here is held while another is taken.
+"""
+
+import re
+from collections.abc import Callable, Mapping
+from contextvars import ContextVar, copy_context
+from typing import Any, TypeAlias, TypeVar
+
+from attrs import evolve
+
+from .._base.cancel import CancelScope
+from .._base.jsonable import to_jsonable
+from .._base.logs import log
+from .._base.threads import Condition, guarded, start_thread
+from ..errors import AbortedError
+from ..run import AbortSignal, RunContext, abort_reason, on_abort
+from ..tools._budget import TooMuchWorkError, budget_for
+from ..tools._validation import InvalidArguments, Validator
+from . import protocol
+from .elicitation import Elicitation
+from .protocol import Json, call_error, object_at
+
+T = TypeVar("T")
+SendAnswer: TypeAlias = Callable[[Json], object]
+
+ELICIT = "elicitation/create"
+CAPABILITIES: Json = {"elicitation": {"form": {}, "url": {}}}
+DECLINED: Json = {"action": "decline"}
+INTERVIEW: ContextVar["Interview | None"] = ContextVar("yiemagent_interview", default=None)
+
+_CANCELLED: Json = {"action": "cancel"}
+_MAX_QUESTIONS = 100  # in one call, as each takes a thread
+
+
+class Interview:
+    """The questions of one request. `on_elicit` is None for a client that declines them all."""
+
+    def __init__(self, on_elicit: Callable[..., Any] | None, run: RunContext, timeout: float | None = None) -> None:
+        self._timeout = timeout  # for a question between two requests; one during a request is under that one's
+        self.run = evolve(run, signal=AbortSignal())
+        self._on_elicit = on_elicit
+        self._outer_signal = run.signal
+        self._variables = copy_context()
+        self._asked = 0
+        self.unanswered: set[object] = set()
+
+    def conduct(self, request: Callable[[RunContext], T]) -> T:
+        """Call `request` with the run that it must use."""
+        before = INTERVIEW.get()
+
+        def work() -> T:
+            INTERVIEW.set(self)
+            with on_abort(self._outer_signal, lambda: self.run.signal.abort(abort_reason(self._outer_signal))):
+                return request(self.run)
+
+        def end() -> None:
+            INTERVIEW.set(before)
+            self.run.signal.abort(AbortedError("The call that asked has ended."))
+
+        return guarded(work, end)
+
+    def has_the_user_of(self, other: "Interview") -> bool:
+        """Whether a question for either call may as well go to the other."""
+        mine, theirs = self.run, other.run
+        same_run = (mine.run_id, mine.session_id) == (theirs.run_id, theirs.session_id) and mine.deps is theirs.deps
+        return same_run and self._on_elicit is other._on_elicit
+
+    def ask(self, params: Json, send: SendAnswer) -> None:
+        """Start to ask, and return at once. `send` gets the answer, on any thread."""
+        question, mark = _question_in(params), object()
+        self._asked += 1
+        if self._on_elicit is None or question is None or self._asked > _MAX_QUESTIONS:
+            send(DECLINED)
+            return
+
+        def work() -> None:
+            answer = self._variables.copy().run(self._answer, question)
+            self.unanswered.discard(mark)
+            send(answer)
+
+        self.unanswered.add(mark)
+        try:
+            start_thread("mcp-elicit", work)
+        except RuntimeError:
+            self.run.signal.abort(call_error("no thread could be started for on_elicit"))
+
+    def ask_and_wait(self, params: Json) -> Json:
+        answers: list[Json] = []
+        changed = Condition()
+
+        def take(answer: Json) -> None:
+            with changed:
+                answers.append(answer)
+                changed.notify_all()
+
+        self.ask(params, take)
+        if not CancelScope(self._timeout, self.run.signal).wait_until(changed, lambda: answers):
+            raise call_error(f"the server's question timed out: on_elicit gave no answer in {self._timeout:g} s")
+        return answers[0]
+
+    def _answer(self, question: Elicitation) -> Json:
+        assert self._on_elicit is not None
+        try:
+            values = self._on_elicit(question, run=self.run)
+            if self.run.signal.aborted:
+                return _CANCELLED
+            if values is None or values is False:
+                return DECLINED
+            if question.schema is None:
+                return {"action": "accept"}
+            return {"action": "accept", "content": _checked(values, question.schema, self.run.signal)}
+        except (InvalidArguments, TooMuchWorkError) as error:
+            self.run.signal.abort(call_error(f"what on_elicit returned does not fit the server's question. {error}"))
+        except BaseException as error:  # sys.exit() on this thread has nobody to stop
+            if not self.run.signal.aborted:
+                log.exception("on_elicit raised, so the call that asked is ended")
+                # The model learns only the type, as the message may quote what the user typed.
+                self.run.signal.abort(call_error(f"on_elicit raised {type(error).__name__}"))
+        return _CANCELLED
+
+
+def _question_in(params: Json) -> Elicitation | None:
+    """None for one that no application should have to show, such as a `javascript:` address."""
+    message, mode, url = params.get("message"), params.get("mode") or "form", params.get("url")
+    if not isinstance(message, str):
+        return None
+    if mode == "form":
+        return Elicitation(message, schema=object_at(params, "requestedSchema") or {"type": "object", "properties": {}})
+    if mode == "url" and isinstance(url, str) and re.fullmatch(r"https?://\S+", url, re.IGNORECASE):
+        return Elicitation(message, url=url)
+    return None
+
+
+def _checked(values: object, schema: Json, signal: AbortSignal) -> Json:
+    """The values as the server gets them: a field that was left out or is None has its default, if there is one."""
+    if not isinstance(values, Mapping) and not hasattr(values, "model_dump"):
+        raise InvalidArguments(f"Return a dict, or None to decline; not {type(values).__name__}")
+    defaults = {name: object_at(field).get("default") for name, field in object_at(schema, "properties").items()}
+    given = [*defaults.items(), *to_jsonable(values).items()]
+    content = {name: value for name, value in given if value is not None}
+    with budget_for(content, signal):
+        return Validator(schema, check_patterns=False).check(content)
+
+
+def answers_to(result: Json, interview: Interview | None) -> Json:
+    """The params that continue a modern call which has asked for input. With nobody to ask, we decline."""
+    answers = {"requestState": result["requestState"]} if result.get("requestState") is not None else {}
+    requests = {key: object_at(asked) for key, asked in object_at(result, "inputRequests").items()}
+    for asked in requests.values():  # before anyone is troubled with a question
+        if asked.get("method") != ELICIT:
+            needed = protocol.shown(asked.get("method"), 100)
+            raise call_error(f"the server needs {needed} from its client, which offers only tool calls")
+    for key, asked in requests.items():
+        answer = interview.ask_and_wait(object_at(asked, "params")) if interview else DECLINED
+        answers.setdefault("inputResponses", {})[key] = answer
+    if not answers:
+        raise call_error("the server asked for input, and did not say which")  # the same call again might run twice
+    return answers
+
+
+def visits_made(reply: object, interview: Interview) -> bool:
+    """Whether a legacy server turned the request away until the user has visited some URLs, and the user agreed to."""
+    error = object_at(reply, "error")
+    visits = object_at(error, "data").get("elicitations")
+    if error.get("code") != protocol.URL_VISIT_NEEDED or not visits or not isinstance(visits, list):
+        return False
+    return all(interview.ask_and_wait(object_at(visit) | {"mode": "url"})["action"] == "accept" for visit in visits)
+
+
+class TurnMissedError(Exception):
+    """A call's time ran out while the calls of other runs had the connection."""
+
+
+class OpenCalls:
+    """The calls in flight on one legacy connection, any of which may be the cause of a question."""
+
+    def __init__(self) -> None:
+        self._changed = Condition()
+        self._calls: dict[object, Interview] = {}  # oldest first
+        self._waiting: dict[object, Interview] = {}  # likewise
+
+    def during(self, run: RunContext, work: Callable[[], T], take_turns: CancelScope | None = None) -> T:
+        """Count `work` as a call in flight. With `take_turns`, it first waits until no other run has one.
+
+        Raises `TurnMissedError` if that scope ends first.
+        """
+        claim, interview = object(), INTERVIEW.get() or Interview(None, run)
+
+        def is_our_turn() -> bool:
+            """The run that has the connection may always add a call, since its others may be waiting for that one."""
+            first = next(iter((self._calls or self._waiting).values()))
+            return first.has_the_user_of(interview)
+
+        def enter_and_work() -> T:
+            with self._changed:
+                self._waiting[claim] = interview
+            while take_turns is None or take_turns.wait_until(self._changed, is_our_turn):
+                with self._changed:
+                    may_enter = take_turns is None or is_our_turn()
+                    if may_enter:
+                        self._calls[claim] = self._waiting.pop(claim)
+                if may_enter:
+                    return work()
+            raise TurnMissedError
+
+        def leave() -> None:
+            with self._changed:
+                self._waiting.pop(claim, None)
+                self._calls.pop(claim, None)
+                self._changed.notify_all()
+
+        return guarded(enter_and_work, leave)
+
+    def cause_of_a_question(self) -> Interview | None:
+        """The oldest call that is not asking already. None if there is no call, or if they are of several runs."""
+        with self._changed:
+            calls = list(self._calls.values())
+        if not calls or not all(calls[0].has_the_user_of(other) for other in calls):
+            return None
+        return min(calls, key=lambda call: len(call.unanswered))
+
+
+def answer_request(request: Json, interview: Interview | None, send: SendAnswer) -> None:
+    """Deal with a legacy server's question. `send` gets the whole response, on any thread."""
+
+    def respond(answer: Json) -> None:
+        send(protocol.success(request["id"] if isinstance(request["id"], str | int) else None, answer))
+
+    if interview is None:
+        log.warning("An MCP server asked a question that belongs to no one call, so nobody was asked")
+        respond(_CANCELLED)
+    else:
+        interview.ask(object_at(request, "params"), respond)
