@@ -24,7 +24,6 @@ import re
 import threading
 from collections import deque
 from collections.abc import Callable
-from functools import partial
 from logging import DEBUG
 
 from ..._base.cancel import CancelScope
@@ -130,9 +129,12 @@ class Connection:
         agreement = self._agreement or self._wait_until_open(scope)
         if own_reply := agreement.own_reply(method):
             return own_reply
-        if self._abandoned > self._survived:
-            self._check_alive(PROBE if agreement.modern else "ping", run, scope)
-        exchange = partial(self._exchange, method, params, run, scope)
+
+        def exchange() -> Json | None:
+            if self._abandoned > self._survived:
+                self._check_alive(PROBE if agreement.modern else "ping", run, scope)
+            return self._exchange(method, params, run, scope)
+
         if self._opening.elicits and not agreement.modern and method not in _NEVER_ASKING:
             try:
                 reply = self._open_calls.during(run, exchange, take_turns=scope)
@@ -281,7 +283,9 @@ class Connection:
 
     def _answer(self, request: Json) -> None:
         if request["method"] == ELICIT and self._opening.elicits:
-            answer_request(request, self._open_calls.cause_of_a_question(), self._send)
+            # Until the server has shown that it read our cancellation, the call that we gave up on may be the cause.
+            is_in_doubt = self._abandoned > self._survived
+            answer_request(request, None if is_in_doubt else self._open_calls.cause_of_a_question(), self._send)
         else:
             self._send(handshake.answer_to(request))
 
