@@ -41,6 +41,7 @@ class Peer:
         self.tools = [
             {"name": name[5:], "inputSchema": {"type": "object"}} for name in dir(self) if name[:5] == "tool_"
         ]
+        self.tools.remove({"name": "question", "inputSchema": {"type": "object"}})  # or HTTP's list needs two pages
         self.listeners = []
         self.meeting = threading.Barrier(8)
         self.released = False
