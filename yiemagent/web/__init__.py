@@ -6,13 +6,13 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
-from . import events
-from ._base.cancel import check_timeout
-from ._base.jsonable import from_json, to_json
-from ._base.logs import log
-from ._base.watched import Heartbeats, cursor_of
-from .errors import AbortedError, AgentBusyError, AgentTimeoutError, ApprovalPendingError
-from .events import Event
+from .. import events
+from .._base.cancel import check_timeout
+from .._base.jsonable import from_json, to_json
+from .._base.logs import log
+from .._base.watched import Heartbeats, cursor_of
+from ..errors import AbortedError, AgentBusyError, AgentTimeoutError, ApprovalPendingError
+from ..events import Event
 
 __all__ = ["sse"]
 
