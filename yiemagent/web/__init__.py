@@ -1,4 +1,4 @@
-"""A run's events as the body of a WSGI response."""
+"""A run's events as the body of a WSGI response. `ai_sdk` does the same for the AI SDK's `useChat`."""
 
 import time
 from collections.abc import Iterable, Iterator
@@ -8,11 +8,12 @@ from .. import events
 from .._base.cancel import check_timeout
 from .._base.watched import cursor_of
 from ..events import Event
+from . import ai_sdk
 from ._body import COMMENT, KEEP_ALIVE, Body, browser_json, with_heartbeats
 from ._shown import SHOWN as SHOWN
 from ._shown import Shown, failure_of, rules, visible
 
-__all__ = ["sse"]
+__all__ = ["ai_sdk", "sse"]
 
 
 def sse(

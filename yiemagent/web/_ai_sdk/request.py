@@ -1,0 +1,137 @@
+"""Reading what `useChat` posts.
+
+The body holds the browser's whole copy of the history. Only one message of it is read: the last question, or the answer
+whose calls were decided. Of an answer, only the decisions are taken.
+"""
+
+import base64
+import re
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from attrs import frozen
+
+from ..._base.jsonable import from_json
+from ...approvals import Approve, Deny
+from ...errors import LimitError
+from ...history import to_user_message
+from ...messages import UserMessage
+
+_LONGEST_ID = 256
+_LONGEST_REASON = 10_000
+_DATA_URL_HEAD = re.compile(r"data:([\w.+-]+/[\w.+-]+)?(?:;[\w-]+=[^;,]*)*;base64", re.ASCII)
+
+
+@frozen
+class Question:
+    """`named_id` is the message that the browser asks to have replaced, if it names one."""
+
+    chat_id: str
+    id: str
+    message: UserMessage
+    kind: Literal["new", "edit", "regenerate"]
+    named_id: str | None
+
+
+@frozen
+class Decisions:
+    """`verdicts` say the same by the ids of the calls. They serve only to tell what the page is showing already."""
+
+    chat_id: str
+    answer_id: str
+    by_pending_id: dict[str, Approve | Deny]
+    verdicts: dict[str, bool]
+
+
+def read_request(body: object) -> Question | Decisions:
+    """Raises `ValueError`, in words that are fit for the browser."""
+    if isinstance(body, str | bytes):
+        body = from_json(body)
+    if not isinstance(body, Mapping):
+        raise ValueError("The body must be a JSON object, with the chat's id and its messages.")
+    chat_id = _id(body.get("id"), "The chat's id")
+    named_id = None if body.get("messageId") is None else _id(body["messageId"], "messageId")
+    trigger = body.get("trigger", "submit-message")
+    if trigger not in ("submit-message", "regenerate-message"):
+        raise ValueError("trigger must be submit-message or regenerate-message.")
+    messages = _objects(body.get("messages"), "messages")
+    message = next((each for each in messages if named_id and each.get("id") == named_id), messages[-1])
+    message_id, parts = _id(message.get("id"), "A message's id"), _objects(message.get("parts"), "A message's parts")
+    if message.get("role") == "assistant" and trigger == "submit-message":
+        return _decisions(chat_id, message_id, parts)
+    if message.get("role") != "user":
+        raise ValueError("The message to answer must be a user's.")
+    if trigger == "regenerate-message":
+        return Question(chat_id, message_id, _user_message(parts), "regenerate", named_id)
+    return Question(chat_id, message_id, _user_message(parts), "edit" if named_id == message_id else "new", named_id)
+
+
+def _id(value: object, what: str) -> str:
+    if not isinstance(value, str) or not 0 < len(value) <= _LONGEST_ID:
+        raise ValueError(f"{what} must be a string of 1 to {_LONGEST_ID} characters.")
+    return value
+
+
+def _objects(value: object, what: str) -> list[Mapping[str, Any]]:
+    if not isinstance(value, list) or not value or not all(isinstance(each, Mapping) for each in value):
+        raise ValueError(f"{what} must be a list of one or more objects.")
+    return value
+
+
+def _user_message(parts: list[Mapping[str, Any]]) -> UserMessage:
+    # Beside a file, the SDK sends a text part even if the box was empty.
+    content = [_openai_part(part) for part in parts if (part.get("type"), part.get("text")) != ("text", "")]
+    try:
+        return to_user_message({"role": "user", "content": content})
+    except LimitError as error:
+        raise ValueError(str(error)) from error
+
+
+def _openai_part(part: Mapping[str, Any]) -> dict[str, Any]:
+    match part:
+        case {"type": "text", "text": str(text)}:
+            return {"type": "text", "text": text}
+        case {"type": "file", "url": str(url), "mediaType": str(media_type)}:
+            return _file(url, media_type, part.get("filename"))
+    raise ValueError("A part of a user's message must be a text, or a file with a url and a mediaType.")
+
+
+def _file(url: str, media_type: str, filename: object) -> dict[str, Any]:
+    head, _, data = url.partition(",")
+    found = _DATA_URL_HEAD.fullmatch(head)
+    if found is None:  # a model's server fetches any other URL, and may well be inside the application's network
+        raise ValueError("A file's url must be a base64 data: URL. Other addresses are not fetched.")
+    if not isinstance(filename, str | None) or len(filename or "") > _LONGEST_ID:
+        raise ValueError(f"A file's filename must be a string of at most {_LONGEST_ID} characters.")
+    try:
+        is_empty = not base64.b64decode(data, validate=True)
+    except ValueError:
+        raise ValueError("A file's data is not valid base64.") from None
+    if is_empty:
+        raise ValueError("A file is empty.")
+    media_type = (media_type.partition(";")[0] or found[1] or "").lower()
+    url = f"data:{media_type};base64,{data}"
+    if media_type.startswith("image/"):
+        return {"type": "image_url", "image_url": {"url": url}}
+    if media_type not in ("application/pdf", "application/json") and not media_type.startswith("text/"):
+        raise ValueError("A file must be an image, a PDF or text.")
+    return {"type": "file", "file": {"file_data": url} | ({"filename": filename} if filename else {})}
+
+
+def _decisions(chat_id: str, answer_id: str, parts: list[Mapping[str, Any]]) -> Decisions:
+    responded = [part for part in parts if part.get("state") == "approval-responded"]
+    if not responded:
+        raise ValueError("There is nothing to answer: the last message is the assistant's, and holds no decision.")
+    decisions: dict[str, Approve | Deny] = {}
+    verdicts: dict[str, bool] = {}
+    for part in responded:
+        approval = part.get("approval")
+        if not isinstance(approval, Mapping) or not isinstance(approval.get("approved"), bool):
+            raise ValueError("An approval must have an id, and `approved` must be true or false.")
+        reason = approval.get("reason") or ""
+        if not isinstance(reason, str) or len(reason) > _LONGEST_REASON:
+            raise ValueError(f"An approval's reason must be a string of at most {_LONGEST_REASON:,} characters.")
+        # The part's `input` is not read: what runs is the call that was stored.
+        decisions[_id(approval.get("id"), "An approval's id")] = Approve() if approval["approved"] else Deny(reason)
+        verdicts[_id(part.get("toolCallId"), "A call's toolCallId")] = approval["approved"]
+    return Decisions(chat_id, answer_id, decisions, verdicts)

@@ -1,0 +1,198 @@
+"""The chunks of one assistant message, from a run's events and from parts that were saved."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import takewhile
+from typing import Any
+
+from ... import events
+from ...messages import ToolResultMessage
+from ...results import Response
+from ...tools._lifecycle import blocked
+from .._shown import failure_of, rules, visible
+from .parts import STOPPED, Detail, Part, is_denied, source_parts
+
+Chunk = dict[str, Any]
+
+_BLOCKED = blocked("?").result.text.removesuffix("?")  # how the result begins if a person or a hook refused the call
+_FINISH_REASONS = {
+    "end_turn": "stop",
+    "terminated": "stop",
+    "length": "length",
+    "refusal": "content-filter",
+    "needs_approval": "tool-calls",
+}
+
+
+class Writer:
+    """Keeps track of what the page has been sent, because the SDK fails on a delta or a result that has no start.
+
+    A step is begun only when there is something to put in it, and ended only when the next begins. So a turn that shows
+    nothing has no step, as in the stored form, and a turn's calls are in the same step as its text.
+
+    If the stream goes on with a message after a decision, `verdicts` has the decided calls, which the page is showing.
+    """
+
+    def __init__(self, detail: Detail, verdicts: Mapping[str, bool] | None = None) -> None:
+        # Until its first turn, a run can only be working on a batch that waited for a decision.
+        self.is_in_decided_batch = True
+        self._detail = detail
+        self._rules = rules(detail.reasoning, detail.tools)
+        self._verdicts = verdicts
+        self._open_calls = set(verdicts or ())
+        self._announced_calls: set[str] = set()  # by this stream, and so with no approval on their parts
+        self._is_step_due = not self._open_calls
+        self._is_in_step = self._is_in_turn = self._turn_has_text = False
+        self._open_text: tuple[str, str] | None = None  # "text" or "reasoning", and the part's id
+        self._text_count = 0
+        self._sources: dict[str, Part] = {}  # by address; they go out at the end
+
+    def start(self, message_id: str) -> Iterator[Chunk]:
+        yield {"type": "start", "messageId": message_id}
+
+    # From events
+
+    def event(self, event: events.Event) -> Iterator[Chunk]:
+        if not events.is_built_in(event):
+            # Transient, as the history does not keep the application's events, and a reload would lose the part.
+            data = visible(event, self._rules) or {}
+            yield {"type": f"data-{data.pop('type')}", "data": data, "transient": True}
+            return
+        match event:
+            case events.TurnStartEvent():
+                self._is_step_due, self._is_in_turn = True, True
+                self.is_in_decided_batch = self._turn_has_text = False
+            case events.TurnEndEvent():
+                self._is_in_turn = False
+                yield from self._end_text()
+            case events.TurnResetEvent() if self._turn_has_text:
+                # Version 6 has no chunk that takes text back, so this marks the place for the page.
+                self._turn_has_text = False
+                yield from self._end_text()
+                yield {"type": "data-turn_reset", "data": {}}
+            case events.TextDeltaEvent():
+                if not self._is_in_turn and self._open_text is None:  # an answer that came through a tool
+                    self._is_step_due = True
+                yield from self._text("text", event.text)
+            case events.ReasoningDeltaEvent() if self._detail.reasoning:
+                yield from self._text("reasoning", event.text)
+            case events.ToolExecStartEvent():
+                yield from self._call(event.tool_call_id, event.tool_name, self._detail.input_of(event.arguments))
+            case events.ToolExecUpdateEvent() if event.tool_call_id in self._open_calls:
+                if update := visible(event, self._rules):
+                    progress = {"toolCallId": event.tool_call_id, "output": update["partial_result"]}
+                    yield {"type": "tool-output-available", **progress, "preliminary": True}
+            case events.ToolExecEndEvent():
+                outcome = self._detail.outcome_of(event.result, is_denied=self._was_denied(event))
+                yield from self._outcome(event.tool_call_id, outcome)
+            case events.RunEndEvent(response=Response() as response):
+                yield from self.decided_results(response)
+                for each in response.pending:
+                    call = each.tool_call
+                    yield from self._call(call.id, call.name, self._detail.input_of(call.arguments))
+                    yield _approval_request(each.id, call.id)
+                yield from self.saved(source_parts(response.messages))
+                yield from self.finish(response.stop_reason)
+            case events.RunEndEvent(error=Exception() as error):
+                yield from self.fail(error)
+
+    def _was_denied(self, end: events.ToolExecEndEvent) -> bool:
+        """No event holds the decision. So to a re-attach, a call that a hook blocks in that batch looks denied too."""
+        if not self.is_in_decided_batch:
+            return False
+        if self._verdicts is not None:
+            return self._verdicts.get(end.tool_call_id) is False
+        return end.result.text.startswith(_BLOCKED)
+
+    # From what was saved
+
+    def saved(self, parts: Iterable[Part]) -> Iterator[Chunk]:
+        for part in parts:
+            if part["type"] == "step-start":
+                self._is_step_due = True
+            elif part["type"] == "source-url":
+                self._sources.setdefault(part["url"], part)
+            elif part["type"] in ("text", "reasoning"):
+                yield from self._text(part["type"], part["text"])
+                yield from self._end_text()
+            else:
+                call_id = part["toolCallId"]
+                yield from self._call(call_id, part["type"].removeprefix("tool-"), part["input"])
+                if part["state"] == "approval-requested":
+                    yield _approval_request(part["approval"]["id"], call_id)
+                elif part["state"] != "input-available":
+                    yield from self._outcome(call_id, part)
+
+    def decided_results(self, response: Response) -> Iterator[Chunk]:
+        """End the decided calls that no event has ended, as after an abort. The page would send them without end."""
+        for result in takewhile(lambda message: message.role == "tool", response.messages):
+            if isinstance(result, ToolResultMessage) and self.is_in_decided_batch:
+                outcome = self._detail.outcome_of(result, is_denied=is_denied(result))
+                yield from self._outcome(result.tool_call_id, outcome)
+
+    # The two ways to end
+
+    def finish(self, stop_reason: str) -> Iterator[Chunk]:
+        yield from self._end_step()
+        yield from self._sources.values()
+        metadata = {"messageMetadata": STOPPED} if stop_reason == "aborted" else {}
+        yield {"type": "finish", "finishReason": _FINISH_REASONS.get(stop_reason, "other"), **metadata}
+
+    def fail(self, error: Exception) -> Iterator[Chunk]:
+        yield from self._end_step()
+        yield {"type": "error", "errorText": failure_of(error)["message"]}
+
+    # Steps, texts and calls
+
+    def _in_a_step(self) -> Iterator[Chunk]:
+        if self._is_step_due:
+            yield from self._end_step()
+            self._is_step_due, self._is_in_step = False, True
+            yield {"type": "start-step"}
+
+    def _end_step(self) -> Iterator[Chunk]:
+        yield from self._end_text()
+        if self._is_in_step:
+            self._is_in_step = False
+            yield {"type": "finish-step"}
+
+    def _text(self, kind: str, text: str) -> Iterator[Chunk]:
+        if not text:
+            return
+        yield from self._in_a_step()
+        if self._open_text is None or self._open_text[0] != kind:
+            yield from self._end_text()
+            self._text_count += 1
+            self._open_text = kind, str(self._text_count)
+            yield {"type": f"{kind}-start", "id": self._open_text[1]}
+        self._turn_has_text = True
+        yield {"type": f"{kind}-delta", "id": self._open_text[1], "delta": text}
+
+    def _end_text(self) -> Iterator[Chunk]:
+        if self._open_text is not None:
+            kind, part_id = self._open_text
+            self._open_text = None
+            yield {"type": f"{kind}-end", "id": part_id}
+
+    def _call(self, call_id: str, name: str, shown_input: Any) -> Iterator[Chunk]:
+        if self.is_in_decided_batch and call_id in self._open_calls:
+            return
+        yield from self._in_a_step()
+        yield from self._end_text()
+        self._open_calls.add(call_id)
+        self._announced_calls.add(call_id)
+        # Without `providerExecuted`, the page's `onToolCall` would be asked to run the tool.
+        call = {"toolCallId": call_id, "toolName": name, "input": shown_input, "providerExecuted": True}
+        yield {"type": "tool-input-available", **call}
+
+    def _outcome(self, call_id: str, outcome: Part) -> Iterator[Chunk]:
+        if call_id not in self._open_calls:
+            return
+        self._open_calls.remove(call_id)
+        if outcome["state"] == "output-denied" and call_id in self._announced_calls:
+            yield _approval_request(call_id, call_id)  # a page may count on a denied part's having an `approval`
+        fields: Chunk = {name: outcome[name] for name in ("output", "errorText") if name in outcome}
+        yield {"type": f"tool-{outcome['state']}", "toolCallId": call_id, **fields}
+
+
+def _approval_request(pending_id: str, call_id: str) -> Chunk:
+    return {"type": "tool-approval-request", "approvalId": pending_id, "toolCallId": call_id}

@@ -1,0 +1,116 @@
+"""The server's side of the AI SDK's `useChat`, on stored runs. It speaks to versions 6 and 7 of the `ai` package.
+
+A chat's id comes from the browser, so give these functions `sessions.of(user)`, and never the whole `sessions`.
+"""
+
+import time
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from ..sessions import Sessions
+from ._ai_sdk.exchanges import Exchange, exchanges_of
+from ._ai_sdk.following import Follower, is_running
+from ._ai_sdk.parts import STOPPED, Detail, answer_parts, content_parts, pending_after, was_stopped
+from ._ai_sdk.request import Decisions, read_request
+from ._ai_sdk.sending import Sender
+from ._ai_sdk.writer import Chunk, Writer
+from ._body import COMMENT, KEEP_ALIVE, Body, browser_json
+
+__all__ = ["HEADERS", "messages", "post", "resume"]
+
+HEADERS = {
+    "Content-Type": "text/event-stream",
+    "Cache-Control": "no-cache",
+    "X-Accel-Buffering": "no",  # or nginx would hold the chunks back
+    "X-Vercel-AI-UI-Message-Stream": "v1",
+}
+
+
+def post(
+    sessions: Sessions,
+    body: Mapping[str, Any] | str | bytes,
+    *,
+    deps: Any = None,
+    reasoning: bool = False,
+    tool_details: bool = False,
+    **kw: Any,
+) -> Iterator[bytes]:
+    """Store what `useChat` posted (a message, decisions, an edit or a regenerate), and return the response's body.
+
+    The run goes on if the browser leaves. `deps` and `kw` are as for `sessions.prompt`. Whoever may post to a chat may
+    also decide its pending calls.
+
+    It raises `ValueError` if the body is malformed, and `ConflictError`, which is one, if it does not fit the chat as
+    that now is. Nothing has then been stored, and the error's text is fit for the browser.
+    """
+    request, detail = read_request(body), Detail(reasoning, tool_details)
+    run_options = {"options": kw.pop("options", None), "timeout": kw.pop("timeout", None)}
+    sender = Sender(sessions, request.chat_id, deps, run_options, kw)
+    if isinstance(request, Decisions):
+        ticket, writer = sender.send_decisions(request), Writer(detail, request.verdicts)
+        watch = sessions.watch(request.chat_id, after=ticket)
+        chunks = Follower(sessions, request.chat_id, watch, writer, detail).rest_of_answer(ticket, request.answer_id)
+    else:
+        finished = sender.finished_ticket(request)
+        ticket, writer = sender.send_question(request), Writer(detail)
+        watch = sessions.watch(request.chat_id, after=ticket)
+        if ticket == finished:  # its events may be out of date, as the answer can have gone on after a decision
+            watch.close()
+        chunks = Follower(sessions, request.chat_id, watch, writer, detail).answer_to_question(ticket, request.id)
+    return Body(watch, _frames(chunks, writer))
+
+
+def resume(
+    sessions: Sessions, id: str, *, reasoning: bool = False, tool_details: bool = False
+) -> Iterator[bytes] | None:
+    """The body for `GET {api}/{id}/stream`: the answer under way, from its start. None, for a 204, if there is none."""
+    watch, detail = sessions.watch(id), Detail(reasoning, tool_details)
+    if not is_running(sessions, id):
+        return None
+    writer = Writer(detail)
+    return Body(watch, _frames(Follower(sessions, id, watch, writer, detail).answer_under_way(), writer))
+
+
+def messages(
+    sessions: Sessions, id: str, *, reasoning: bool = False, tool_details: bool = False
+) -> list[dict[str, Any]]:
+    """A chat's history, ready for JSON, as `useChat` takes it in `messages`. Questions that are queued come last."""
+    detail = Detail(reasoning, tool_details)
+    queued = sessions.waiting(id)  # first, so that one which leaves the queue meanwhile is found in the history
+    exchanges = exchanges_of(sessions.history(id))
+    pending = pending_after(sessions, id, exchanges[-1].answer) if exchanges else []
+    begun = {each.question_id for each in exchanges}
+    to_come = [each for each in map(Exchange, queued) if each.question_id not in begun]
+    # An answer that has yet to come needs its place if a question follows it, as a stream would add it at the end.
+    place_holders = [each.answer_id for each in [*exchanges[-1:], *to_come][:-1]]
+    shown: list[dict[str, Any]] = []
+    for exchange in exchanges + to_come:
+        if exchange.question is not None:
+            parts = content_parts(exchange.question.content)
+            shown.append({"id": exchange.question_id, "role": "user", "parts": parts})
+        if exchange.answer or exchange.answer_id in place_holders:
+            metadata = {"metadata": dict(STOPPED)} if was_stopped(exchange.answer) else {}
+            parts = answer_parts(exchange.answer, pending, detail)
+            shown.append({"id": exchange.answer_id, "role": "assistant", "parts": parts, **metadata})
+    return shown
+
+
+def _frames(chunks: Iterator[Chunk | None], writer: Writer) -> Iterator[bytes]:
+    written = time.monotonic()
+    for chunk in _with_failure(chunks, writer):
+        if chunk is not None:
+            yield f"data: {browser_json(chunk)}\n\n".encode()
+        elif time.monotonic() - written > KEEP_ALIVE:
+            yield COMMENT  # only a write shows that the client has gone, and keeps a proxy from giving up
+        else:
+            continue
+        written = time.monotonic()
+    yield b"data: [DONE]\n\n"
+
+
+def _with_failure(chunks: Iterator[Chunk | None], writer: Writer) -> Iterator[Chunk | None]:
+    """The SDK takes a stream that just ends for a success, so each failure must be a chunk."""
+    try:
+        yield from chunks
+    except Exception as error:
+        yield from writer.fail(error)
