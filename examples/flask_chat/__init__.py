@@ -1,1 +1,1 @@
-"""A chat page that streams, shows tool activity, and asks before it orders: python -m examples.flask_chat"""
+"""A wine shop's chat, on stored runs: python -m examples.flask_chat"""

@@ -1,29 +1,35 @@
-import re
-import secrets
-import sys
+import argparse
 from pathlib import Path
-from tempfile import TemporaryDirectory
-from typing import Any
 
-from examples.sommelier import model
-from yiemagent.testing import tool_call
+from examples.sommelier.model import real_model
 
 from .app import create_app
 
 
-def stand_in(request: dict[str, Any]) -> Any:
-    """The sommelier's stand-in, which here also orders the wine that it last recommended."""
-    said = [(message["role"], model.text_of(message)) for message in request["messages"]]
-    question = next(text for role, text in reversed(said) if role == "user")
-    offers = re.findall(r"Try the (.+?) at \$", " ".join(text for role, text in said if role == "assistant"))
-    if "order" not in question.lower() or not offers:
-        return model.stand_in(request)
-    if said[-1][0] == "user":
-        return tool_call("place_order", name=offers[-1], bottles=int([*re.findall(r"\d+", question), 1][0]))
-    return f"{said[-1][1]} Enjoy!" if said[-1][1].startswith("Ordered") else "Nothing was ordered."
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        prog="python -m examples.flask_chat",
+        description="Serve a wine shop's chat on 127.0.0.1.",
+        epilog="A stand-in plays the model, unless OPENAI_MODEL and OPENAI_BASE_URL or OPENAI_API_KEY are set.",
+    )
+    parser.add_argument("port", nargs="?", type=int, default=5000, help="default: %(default)s")
+    parser.add_argument(
+        "--data",
+        type=Path,
+        default=Path(__file__).parents[2] / ".cache" / "flask_chat",
+        help="the folder for chats, stock and orders; delete it to begin anew (default: %(default)s)",
+    )
+    options = parser.parse_args()
+    if not 0 <= options.port <= 65535:
+        parser.error("a port is a number from 0 to 65535")
+    llm = real_model()
+    print(f"Data: {options.data}", flush=True)
+    try:
+        app = create_app(llm, options.data)
+    except OSError as error:
+        parser.error(f"cannot keep data in {options.data}: {error}")
+    app.run("127.0.0.1", options.port)
 
 
 if __name__ == "__main__":
-    with TemporaryDirectory() as folder:
-        app = create_app(model.real_model() or stand_in, Path(folder), secrets.token_hex())
-        app.run("127.0.0.1", int(sys.argv[1]) if sys.argv[1:] else 5000)
+    main()

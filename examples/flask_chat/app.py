@@ -1,72 +1,90 @@
+"""The server. Its chat views are those that the AI SDK's `useChat` needs, though this page does without that."""
+
 import secrets
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
 from flask import Flask, Response, abort, render_template, request, session
 
-from examples.sommelier.cellar import Cellar
-from yiemagent import AgentBusyError, ApprovalPendingError, ConflictError, RunContext, YiemAgent, resume_agent, tool
+from yiemagent import ConflictError, YiemAgent, tool
 from yiemagent.sessions import Sessions, SQLiteStore
-from yiemagent.web import sse
+from yiemagent.web import ai_sdk
+
+from .shop import Shop
+from .stand_in import stand_in
 
 PROMPT = "You are a wine shop's sommelier. Search the cellar and check the stock. Order only when asked to."
+CHATS_LISTED = 200
 
 
-def create_app(llm: Callable[..., Any], folder: Path, secret_key: str) -> Flask:
+def secret_key(path: Path) -> str:
+    """It signs the cookie that says whose chats are whose, so it has to outlast a restart."""
+    path.touch(mode=0o600)
+    if not path.read_text():
+        path.write_text(secrets.token_hex())
+    return path.read_text()
+
+
+def create_app(llm: Callable[..., Any] | None, folder: Path) -> Flask:
+    """With no `llm`, a stand-in plays the model. All that is kept goes into `folder`."""
+    folder.mkdir(parents=True, exist_ok=True)
     app = Flask(__name__)
-    app.config.update(SECRET_KEY=secret_key, SESSION_COOKIE_SAMESITE="Lax", MAX_CONTENT_LENGTH=100_000)
-    cellar = Cellar(folder / "cellar.db")
+    app.config.update(
+        SECRET_KEY=secret_key(folder / "secret"),
+        SESSION_COOKIE_NAME="sommelier",
+        SESSION_COOKIE_SAMESITE="Lax",
+        MAX_CONTENT_LENGTH=100_000,
+    )
+    shop = Shop(folder / "shop.db")
+    tools = [tool(shop.search_wines), tool(shop.check_stock), tool(shop.place_order, needs_approval=True)]
 
-    @tool(needs_approval=True)
-    def place_order(name: Annotated[str, "A name from search_wines"], bottles: int, run: RunContext) -> str:
-        """Order bottles of a wine."""
-        wine = cellar.check_stock(name)
-        if not 0 < bottles <= wine["bottles"]:
-            raise ValueError(f"order from 1 to {wine['bottles']} bottles")
-        with (folder / "orders.txt").open("a") as orders:
-            print(run.session_id, bottles, wine["name"], file=orders)
-        return f"Ordered {bottles} of {wine['name']}."
+    def make_agent() -> YiemAgent:
+        hook = shop.refuse_impossible_orders
+        return YiemAgent(llm or stand_in, system_prompt=PROMPT, tools=tools, before_tool_call=hook)
 
-    tools = [tool(cellar.search_wines), tool(cellar.check_stock), place_order]
-    sessions = Sessions(lambda: YiemAgent(llm, system_prompt=PROMPT, tools=tools), SQLiteStore(folder / "chats.db"))
+    # After a restart, an answer that was cut off goes on when its page is back and the short lease has lapsed.
+    sessions = Sessions(make_agent, SQLiteStore(folder / "chats.db"), lease=10)
 
-    def chat_id() -> str:
-        """From the signed cookie alone: an id in the request would let anyone open anyone's chat."""
-        return session.get("chat") or abort(403)
+    def customer() -> str:
+        """A real shop has a login. Here each browser is a customer, known by its signed cookie."""
+        return session.get("customer") or abort(403)
 
-    def field(name: str, kind: type) -> Any:
-        value = request.json.get(name) if isinstance(request.json, dict) else None
-        return value if isinstance(value, kind) and str(value).strip() else abort(400, f"{name} is missing")
-
-    def waiting() -> list[dict[str, Any]]:
-        return [{"id": each.id, **each.tool_call.arguments} for each in sessions.pending(chat_id())]
+    def mine() -> Sessions:
+        """Chats' ids come from the browser, and this is what keeps them from reaching anyone else's."""
+        return sessions.of(customer())
 
     @app.get("/")
     def page() -> str:
-        session.setdefault("chat", secrets.token_urlsafe())
-        said = [{"role": m.role, "text": m.text} for m in sessions.history(chat_id()) if m.role != "tool" and m.text]
-        return render_template("chat.html", saved={"messages": said, "pending": waiting()})
+        session.setdefault("customer", secrets.token_urlsafe())
+        session.permanent = True
+        return render_template("chat.html", is_stand_in=llm is None)
 
-    @app.post("/say")
-    def say() -> Response:
-        events = sessions.stream(chat_id(), field("text", str), request_id=field("id", str)[:64], wait=2, timeout=120)
-        return Response(sse(events), mimetype="text/event-stream", headers={"X-Accel-Buffering": "no"})
+    @app.get("/api/account")
+    def account() -> dict[str, Any]:
+        chats = [{"id": each.id, "title": each.preview, "pending": each.pending} for each in mine().list(CHATS_LISTED)]
+        return {"chats": chats, "orders": shop.orders_of(customer())}
 
-    @app.get("/pending")
-    def pending() -> dict[str, Any]:
-        return {"pending": waiting()}
+    @app.post("/api/chat")
+    def post() -> Response:
+        body = ai_sdk.post(mine(), request.json, deps=customer(), timeout=120, tool_details=True)
+        return Response(body, headers=ai_sdk.HEADERS)
 
-    @app.post("/decide")
-    def decide() -> dict[str, Any]:
-        decisions = {key: allowed is True for key, allowed in field("decisions", dict).items()}
-        with sessions.open(chat_id()) as agent:
-            return {"text": resume_agent(agent, decisions, timeout=120).text}
+    @app.get("/api/chat/<id>")
+    def messages(id: str) -> list[dict[str, Any]]:
+        return ai_sdk.messages(mine(), id, tool_details=True)
 
-    @app.errorhandler(AgentBusyError)
-    @app.errorhandler(ApprovalPendingError)
-    @app.errorhandler(ConflictError)
-    def conflict(error: Exception) -> tuple[str, int]:
-        return "This chat is busy or has moved on. Reload the page.", 409
+    @app.get("/api/chat/<id>/stream")
+    def resume(id: str) -> Response:
+        body = ai_sdk.resume(mine(), id, tool_details=True)
+        return Response(status=204) if body is None else Response(body, headers=ai_sdk.HEADERS)
+
+    @app.post("/api/chat/<id>/stop")
+    def stop(id: str) -> dict[str, bool]:
+        return {"stopped": mine().abort(id)}
+
+    @app.errorhandler(ValueError)
+    def refuse(error: ValueError) -> Response:
+        return Response(str(error), 409 if isinstance(error, ConflictError) else 400, mimetype="text/plain")
 
     return app
