@@ -187,6 +187,15 @@ def test_a_typed_answer_is_text_and_its_call_is_not_shown():
     page.assert_agrees_with_the_store()
 
 
+def test_citations_are_sources_each_once_and_only_if_they_are_web_addresses():
+    addresses = ["https://example.com", "https://example.com", "javascript:alert(1)"]
+    cited = {"type": "text", "text": "Dry.", "citations": [{"url": url, "title": "Weather"} for url in addresses]}
+    page = Page(sessions_of({"type": "message", "role": "assistant", "content": [cited], "stop_reason": "end_turn"}))
+    sources = [part for part in page.send("Rain?")["parts"] if part["type"] == "source-url"]
+    assert [(each["url"], each["title"]) for each in sources] == [("https://example.com", "Weather")]
+    page.assert_agrees_with_the_store()
+
+
 def test_the_applications_own_events_go_out_as_data():
     @attrs.frozen
     class BasketEvent(Event):
