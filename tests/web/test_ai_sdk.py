@@ -289,12 +289,15 @@ def test_attaching_at_any_moment_of_a_busy_run_gives_what_is_stored():
     def step(number):
         return {"content": [{"type": "text", "text": f"Step {number}."}, *tool_call("add", a=1, b=1)["content"]]}
 
-    sessions = sessions_of(*map(step, range(18)), "Done.")
+    gate = Gate()
+    sessions = sessions_of(*map(step, range(18)), gate.model)
     sessions.prompt("c", "Go.")
     attached = []
-    while reading := (page := Page(sessions)).attach():
-        next(reading)
+    while not attached or not gate.entered.is_set():
+        page = Page(sessions)
+        next(reading := page.attach())
         attached.append((page, reading))
+    gate.open()
     for page, reading in attached:
         assert page.finish(reading) == page.stored()[-1]
 

@@ -47,7 +47,9 @@ class Sender:
             return self._send_new(question.message, question.id, version + 1)
         if ticket is not None and self._was_done_already(question, stored.question, version):
             return ticket
-        return self._replace(question.message if question.kind == "edit" else stored.question, question.id, version + 1)
+        return self._ask_anew(
+            question.message if question.kind == "edit" else stored.question, question.id, version + 1
+        )
 
     def finished_ticket(self, question: Question) -> Ticket | None:
         """That of the question's latest version, if its run is over."""
@@ -95,7 +97,7 @@ class Sender:
         except ConflictError as error:
             raise ConflictError("Another message was already sent under this id.") from error
 
-    def _replace(self, message: UserMessage, question_id: str, version: int) -> Ticket:
+    def _ask_anew(self, message: UserMessage, question_id: str, version: int) -> Ticket:
         """Drop a question's exchange and all after it, and ask anew."""
         patience = CancelScope(_LEASE_WAIT)
         while self._is_idle() and not patience.expired:
