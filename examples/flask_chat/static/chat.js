@@ -6,6 +6,7 @@ import { drawAccount, drawMessages, element, scrollToEnd } from "./view.js";
 const $ = (selector) => document.querySelector(selector);
 const box = $("input");
 const newId = () => crypto.getRandomValues(new BigUint64Array(1))[0].toString(36);
+const isPlacedOrder = ({ type, state }) => type === "tool-place_order" && state === "output-available";
 const RECONNECT_AFTER = 1000; // milliseconds
 
 /** The server said no, and gave its reason. */
@@ -32,7 +33,8 @@ class Chat {
   }
 
   async #fetch(path, body) {
-    const post = body && { method: "POST", headers: { "Content-Type": "application/json" }, body: JSON.stringify(body) };
+    const headers = { "Content-Type": "application/json" };
+    const post = body && { method: "POST", headers, body: JSON.stringify(body) };
     const response = await fetch(path, { ...post, signal: this.#connections.signal });
     if (response.ok) return response;
     if ([400, 409].includes(response.status)) throw new Refusal(await response.text());
@@ -159,7 +161,7 @@ class Chat {
     const isCutShort = last?.role === "user" || (lastPart?.state?.startsWith("output-") && !last.metadata?.stopped);
     if (this.isBusy || !isCutShort) return [this.notice];
     // To ask again drops the answer, and with it the only word in this chat that an order was placed.
-    const hasOrdered = last.parts.some(({ type, state }) => type === "tool-place_order" && state === "output-available");
+    const hasOrdered = last.parts.some(isPlacedOrder);
     if (hasOrdered) return ["The answer broke off, but your order was placed."];
     const button = element("button", { id: "again", onclick: () => this.#askAgain() }, "Try again");
     return [this.notice || "No answer came.", button];
