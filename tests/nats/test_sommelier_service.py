@@ -4,10 +4,11 @@ import time
 import pytest
 
 from examples.sommelier.service import SUBJECT, serve_sommelier
+from tests.nats.helpers import eventually
 from tests.nats.test_demo import demo, lines_of
 from tests.support.nats import find_nats_server
 from yiemagent.nats import NatsError
-from yiemagent.sessions import SQLiteStore
+from yiemagent.sessions import Sessions, SQLiteStore
 
 
 def repeat_all_that_was_asked(request):
@@ -18,9 +19,12 @@ def repeat_all_that_was_asked(request):
 def shop(connect, tmp_path):
     caller = connect()
 
+    def say(sender, text, **more):
+        return json.loads(caller.request(SUBJECT, {"sender": sender, "text": text, **more}))["text"]
+
     def open_shop(**options):
         serve_sommelier(connect(), repeat_all_that_was_asked, SQLiteStore(tmp_path / "chats.db"), **options)
-        return lambda sender, text: json.loads(caller.request(SUBJECT, {"sender": sender, "text": text}))["text"]
+        return say
 
     return open_shop
 
@@ -33,9 +37,24 @@ def test_each_sender_has_one_conversation_on_any_server_until_a_new_topic(shop):
     assert [say("a", "sweet"), say("b", "cold")] == ["sweet", "white cold"]
 
 
-def test_a_conversation_expires_after_a_silence(shop):
+def test_a_message_that_is_sent_again_under_its_id_is_answered_once(shop):
+    say, _ = shop(), shop()
+    assert [say("a", "red", id="1"), say("a", "red", id="1"), say("a", "dry", id="2")] == ["red", "red", "red dry"]
+
+
+def test_a_new_server_answers_what_an_earlier_one_left(shop, tmp_path):
+    with SQLiteStore(tmp_path / "chats.db") as store:  # as a server that died just after it stored the message
+        ticket = Sessions(lambda: None, store, wake=lambda sender: None).prompt("a", "red")
+        say = shop()
+        eventually(lambda: ticket.done)
+    assert say("a", "dry") == "red dry"
+
+
+def test_a_conversation_expires_after_a_silence(shop, tmp_path):
     say = shop(forget_after=0.05)
     say("a", "red")
+    with SQLiteStore(tmp_path / "chats.db") as store:  # the reply can come before its worker has let go
+        eventually(lambda: not store.poll(["a"])["a"].is_held)
     time.sleep(0.1)
     assert say("a", "white") == "white"
 
