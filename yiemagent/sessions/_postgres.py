@@ -29,13 +29,13 @@ from .._base.fork import PerProcess, this_process
 from .._base.jsonable import to_compact_json
 from .._base.threads import LockBusyError, holding
 from ._sql import Result, fill_in
-from ._tables import ADDED_TABLE_NAMES, ADDED_TABLES, FIRST_TABLES, READ_VERSION, check_version
+from ._tables import ADDED_TABLE_NAMES, ADDED_TABLES, FIRST_TABLES, OWNER_PREFIX, READ_VERSION, SetUp, check_version
 from .store import StoreError
 
 DIALECT = {
     # Unlike `clock_timestamp`, the planner knows that this does not change, and so can use it with an index.
     "now": "date_part('epoch', statement_timestamp())",
-    "prefix": "substr(id, 1, strpos(id, '/'))",
+    "prefix": OWNER_PREFIX["postgresql"],
     "names": "SELECT value FROM json_array_elements_text(CAST(:names AS json))",
     "pairs": "json_each_text(CAST(:pairs AS json))",
     "skip_locked": "FOR UPDATE SKIP LOCKED",
@@ -45,8 +45,6 @@ _USABLE_TABLES = """SELECT count(*)
     FROM ($names) AS tables, unnest(ARRAY['SELECT', 'INSERT', 'UPDATE', 'DELETE']) AS use
     WHERE has_table_privilege(to_regclass(value), use)"""
 _IDLE_SECONDS = 60
-
-SetUp = Callable[[object], None]
 
 
 @cache
@@ -98,13 +96,30 @@ class _Pools:
             pool.close(patience)
 
 
+def parse_dsn(dsn: str) -> dict[str, Any]:
+    try:
+        return psycopg.conninfo.conninfo_to_dict(dsn)
+    except psycopg.Error:  # its message quotes the string, password and all
+        raise ValueError("dsn is not a connection string such as postgresql://user:password@host/name") from None
+
+
 class Database:
-    def __init__(self, dsn: str, timeout: float, max_connections: int) -> None:
-        try:
-            given: dict[str, Any] = psycopg.conninfo.conninfo_to_dict(dsn)
-        except psycopg.Error:  # its message quotes the string, password and all
-            raise ValueError("dsn is not a connection string such as postgresql://user:password@host/name") from None
-        self.name = ", ".join(f"{key}={given[key]!r}" for key in ("host", "port", "dbname") if key in given)
+    """A database that libpq reaches with the `given` keywords. Errors call it `name`. Statements run as `role`, if any.
+
+    It makes its own tables, unless `if_no_tables` is given. That is then the advice in the error when any is missing.
+    """
+
+    def __init__(
+        self,
+        given: dict[str, Any],
+        timeout: float,
+        max_connections: int,
+        name: str,
+        *,
+        role: str | None = None,
+        if_no_tables: str | None = None,
+    ) -> None:
+        self.name, self._role, self._if_no_tables = name, role, if_no_tables
         self._timeout, self._max_connections = timeout, max_connections
         seconds = math.ceil(timeout)
         self._dsn = psycopg.conninfo.make_conninfo(
@@ -133,9 +148,9 @@ class Database:
                         raise
         except (TimeoutError, LockBusyError, PoolTimeout):
             advice = "Check the server, or give a longer timeout or more max_connections."
-            raise StoreError(f"PostgresStore({self.name}) got no answer in {self._timeout} s. {advice}") from None
+            raise StoreError(f"{self.name} got no answer in {self._timeout} s. {advice}") from None
         except psycopg.Error as error:
-            raise StoreError(f"PostgresStore({self.name}) failed: {str(error).strip()}") from error
+            raise StoreError(f"{self.name} failed: {str(error).strip()}") from error
 
     def _borrow(self, scope: CancelScope, set_up: SetUp, use: Callable[[_Connection], list[Result]]) -> list[Result]:
         pools, connection = self._pools.get(), None
@@ -173,9 +188,11 @@ class Database:
             names = to_compact_json(ADDED_TABLE_NAMES)
             return next(iter(self._run(connection, statements, {"names": names}, True)[-1].rows), (None,))[0]
 
+        if self._if_no_tables and run(_USABLE_TABLES) < 4 * len(ADDED_TABLE_NAMES):
+            raise StoreError(f"{self.name} does not find its tables, or may not use them. {self._if_no_tables}")
         if run("SELECT to_regclass('yiemagent_format')") is None:
             run(_ONE_MAKER_AT_A_TIME, *FIRST_TABLES)
-        check_version(run(READ_VERSION), f"PostgresStore({self.name})")
+        check_version(run(READ_VERSION), self.name)
         if run(_USABLE_TABLES) < 4 * len(ADDED_TABLE_NAMES):
             try:
                 if run(_ONE_MAKER_AT_A_TIME, *ADDED_TABLES, _USABLE_TABLES) < 4 * len(ADDED_TABLE_NAMES):
@@ -193,13 +210,19 @@ class Database:
         opening = ["BEGIN", f"SET LOCAL statement_timeout = {math.ceil((connection.scope.time_left() or 0) * 900) + 1}"]
         if not durable:
             opening.append("SET LOCAL synchronous_commit = off")
-        ending = [] if "COMMIT" in statements else ["COMMIT"]
-        cursor = connection.execute(";".join([*opening, *map(_in_dialect, statements), *ending]), values)
+        if self._role:
+            opening.append("SELECT set_config('role', %(role)s, true)")  # as SET LOCAL, but it takes a quoted value
+        sent, places = list(opening), []
+        for statement in statements:
+            places.append(len(sent))
+            # What follows an early COMMIT is a transaction of its own, and needs the same settings.
+            sent += ["COMMIT", *opening] if statement == "COMMIT" else [_in_dialect(statement)]
+        cursor = connection.execute(";".join([*sent, "COMMIT"]), {**values, "role": self._role})
         results = []
         while True:
             results.append(Result(cursor.rowcount, cursor.fetchall() if cursor.rownumber is not None else []))
             if not cursor.nextset():
-                return results[len(opening) :][: len(statements)]
+                return [results[place] for place in places]
 
 
 def _is_lost(error: psycopg.Error) -> bool:

@@ -3,12 +3,22 @@
 The first three are release 0.9's, and must stay as they are: during a rolling deploy its workers still use them, and
 they refuse a database whose `yiemagent_format` is not 1. So newer tables are only ever added beside them. Each refers
 to `yiemagent_sessions`, so that a delete by either release takes their rows along.
+
+The first migration of `yiemagent.django` runs these statements. So whatever is added needs a tuple of its own here, and
+a new migration there.
 """
+
+from collections.abc import Callable
 
 from .store import StoreError
 
 LAYOUT_VERSION = 1
 READ_VERSION = "SELECT max(version) FROM yiemagent_format"
+# `$prefix` in each database. Queries use the index on it only if they spell it the same.
+OWNER_PREFIX = {"sqlite": "substr(id, 1, instr(id, '/'))", "postgresql": "substr(id, 1, strpos(id, '/'))"}
+
+# A database calls this on connecting, with the reason why the added tables cannot be used, or else None.
+SetUp = Callable[[object], None]
 
 FIRST_TABLES = (
     """CREATE TABLE IF NOT EXISTS yiemagent_sessions (

@@ -17,16 +17,18 @@ class PostgresStore(ExtendedSQLStore):
         super().__init__(timeout)
         try:
             with importing():
-                from ._postgres import Database
+                from ._postgres import Database, parse_dsn
         except ImportError as error:
             advice = "install yiemagent with its postgres extra"
             raise ImportError(f"PostgresStore needs psycopg 3 and psycopg-pool: {advice}") from error
         if type(max_connections) is not int or max_connections < 1:
             raise ValueError(f"max_connections must be a whole number, 1 or more, not {max_connections!r}")
-        self._database = Database(dsn, timeout, max_connections)
+        given = parse_dsn(dsn)
+        where = ", ".join(f"{key}={given[key]!r}" for key in ("host", "port", "dbname") if key in given)
+        self._database = Database(given, timeout, max_connections, f"PostgresStore({where})")
 
     def __repr__(self) -> str:
-        return f"PostgresStore({self._database.name})"
+        return self._database.name
 
     def close(self) -> None:
         self._database.close()
