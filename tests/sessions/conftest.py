@@ -1,17 +1,57 @@
+import secrets
+import shutil
 import sqlite3
 from contextlib import closing
 
 import psycopg
 import pytest
+from django.conf import settings
+from django.db import connections
+from django.utils.functional import empty
 
+from tests.django.project import manage, on_postgres, on_sqlite
 from tests.support.agents import no_thread_is_left  # noqa: F401
+from yiemagent.django import DjangoStore
 from yiemagent.sessions import MemoryStore, PostgresStore, SQLiteStore
 
 
-@pytest.fixture(params=["memory", "sqlite", "postgres"])
+@pytest.fixture(params=["memory", "sqlite", "postgres", "django-sqlite", "django-postgres"])
 def store(request, tmp_path):
-    with MemoryStore() if request.param == "memory" else Database(request, tmp_path).store() as made:
+    if request.param.startswith("django"):
+        made = django_store(request, tmp_path)
+    else:
+        made = MemoryStore() if request.param == "memory" else Database(request, tmp_path).store()
+    with made:
         yield made
+
+
+def django_store(request, tmp_path):
+    """On migrated, empty tables. Django has settings only for this test, since other tests fork and make their own."""
+    if request.param == "django-sqlite":
+        database = on_sqlite(shutil.copy(request.getfixturevalue("migrated_file"), tmp_path))
+    else:
+        server, template = request.getfixturevalue("postgres"), request.getfixturevalue("migrated_database")
+        database = on_postgres(server, f"test_{secrets.token_hex(6)}")
+        with psycopg.connect(host="127.0.0.1", port=server.port, user="test", dbname="postgres", autocommit=True) as db:
+            db.execute(f"CREATE DATABASE {database['NAME']} TEMPLATE {template}")
+    patch, alias = request.getfixturevalue("monkeypatch"), f"chats-{secrets.token_hex(6)}"
+    settings.configure()
+    request.addfinalizer(lambda: setattr(settings, "_wrapped", empty))
+    patch.setitem(vars(connections), "settings", connections.configure_settings({"default": {}, alias: database}))
+    return DjangoStore(alias)
+
+
+@pytest.fixture(scope="session")
+def migrated_file(tmp_path_factory):
+    path = tmp_path_factory.mktemp("django") / "project.db"
+    manage({"default": on_sqlite(path)}, "migrate", "yiemagent")
+    return path
+
+
+@pytest.fixture(scope="session")
+def migrated_database(postgres):
+    manage({"default": (database := on_postgres(postgres))}, "migrate", "yiemagent")
+    return database["NAME"]
 
 
 @pytest.fixture(params=["sqlite", "postgres"])

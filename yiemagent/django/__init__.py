@@ -1,13 +1,19 @@
-"""Django's per-thread state on the library's threads."""
+"""Django: conversations in the project's database, streamed responses, and per-thread state on the library's threads.
+
+A settings module may import this, so it imports no model and reads no setting until it is used.
+"""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from datetime import tzinfo
 
-from django.db import connections
 from django.utils import timezone, translation
 
-__all__ = ["thread_scope"]
+from ._connections import close_idle_connections
+from .store import DjangoStore
+from .streaming import streaming_response
+
+__all__ = ["DjangoStore", "streaming_response", "thread_scope"]
 
 
 def thread_scope() -> AbstractContextManager[None]:
@@ -21,4 +27,4 @@ def _scope(language: str | None, zone: tzinfo) -> Iterator[None]:
         with translation.override(language), timezone.override(zone):
             yield
     finally:
-        connections.close_all()
+        close_idle_connections()

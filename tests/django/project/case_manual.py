@@ -1,0 +1,20 @@
+from django.contrib.auth.models import User
+from django.test import RequestFactory, TransactionTestCase
+
+from tests.support.agents import add, echo
+from tests.support.docs import run_page
+
+page = run_page("django.md", llm=echo, tools=[add], save_complaint=lambda request: request.user, __name__=__name__)
+ChatTests = page["ChatTests"]
+
+
+class TheViews(TransactionTestCase):
+    def test_they_send_a_message_and_stream_its_answer(self):
+        request = RequestFactory().post("/", {"text": "Hello", "token": "t"})
+        request.user = User.objects.create(username="ann")
+        self.assertIn(b'"text": "re: Hello"', b"".join(page["send"](request, "chat")))
+        self.assertEqual(page["complain"](request, "chat").status_code, 302)
+        mine = page["sessions"].of(request.user.pk)
+        list(mine.watch("chat"))
+        self.assertIn("complaint", mine.history("chat")[-1].text)
+        mine.delete("chat")

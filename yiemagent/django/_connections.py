@@ -1,0 +1,24 @@
+"""Django's own connections on the calling thread."""
+
+from typing import Any
+
+from django.db import connections
+
+
+def close_idle_connections() -> None:
+    """One that is inside `atomic()` stays open: it belongs to a caller further up, such as a test."""
+    for connection in connections.all(initialized_only=True):
+        if not connection.in_atomic_block:
+            connection.close()
+
+
+def blocks_of_test_case(connection: Any) -> list[object]:
+    """The `atomic()` blocks that a `TestCase` has opened: one around its class, and then one around the test."""
+    return [block for block in connection.atomic_blocks if block._from_testcase]
+
+
+def is_in_transaction(connection: Any) -> bool:
+    """Whether the application has opened one. Those of a `TestCase` do not count."""
+    if connection.in_atomic_block:
+        return len(connection.atomic_blocks) > len(blocks_of_test_case(connection))
+    return connection.connection is not None and not connection.autocommit
