@@ -1,1 +1,4 @@
-"""A Django view whose tools use the ORM for the signed-in user alone: python -m examples.django_shop"""
+"""A wine shop in Django, with a login, a chat that takes orders, and a manager who approves them.
+
+Start it with: python -m examples.django_shop
+"""

@@ -1,59 +1,83 @@
-"""A throwaway project around the view, and one customer who talks to it."""
+"""A wine shop in Django. A customer orders in a chat, and a manager approves, edits or denies each order.
 
-import re
+A scripted stand-in plays the model, unless you set OPENAI_MODEL, and OPENAI_BASE_URL or OPENAI_API_KEY.
+"""
+
+import argparse
+import os
 import secrets
+import sys
 from pathlib import Path
-from tempfile import TemporaryDirectory
-from typing import Any
 
-import django
-from django.conf import settings
-from django.core.management import call_command
-from django.test import Client
-
-from examples.sommelier.model import real_model, text_of
-from yiemagent.testing import tool_call
+PASSWORD = "wine"
 
 
-def stand_in(request: dict[str, Any]) -> Any:
-    last = request["messages"][-1]
-    if last["role"] == "tool":
-        return text_of(last)
-    number = re.search(r"\d+", text_of(last))
-    return tool_call("cancel_order", order_id=int(number[0])) if number else tool_call("my_orders")
+def prepare(folder: Path) -> None:
+    """Make the databases and fill them, or bring those of an earlier start up to date."""
+    folder.mkdir(parents=True, exist_ok=True)
+    if not (secret := folder / "secret").exists():
+        secret.touch(mode=0o600)
+    if not secret.read_text():
+        secret.write_text(secrets.token_hex(32))
+    os.environ.update(SHOP_DATA=str(folder), DJANGO_SETTINGS_MODULE="examples.django_shop.settings")
 
+    import django
+    from django.core.management import call_command
 
-def main(folder: Path) -> None:
-    settings.configure(
-        SECRET_KEY=secrets.token_hex(),
-        ALLOWED_HOSTS=["testserver"],
-        ROOT_URLCONF="examples.django_shop.views",
-        INSTALLED_APPS=[f"django.contrib.{name}" for name in ("auth", "contenttypes", "sessions")] + [__package__],
-        MIDDLEWARE=[
-            "django.contrib.sessions.middleware.SessionMiddleware",
-            "django.middleware.csrf.CsrfViewMiddleware",
-            "django.contrib.auth.middleware.AuthenticationMiddleware",
-        ],
-        DATABASES={"default": {"ENGINE": "django.db.backends.sqlite3", "NAME": folder / "shop.db"}},
-        DEFAULT_AUTO_FIELD="django.db.models.BigAutoField",
-        SHOP_LLM=real_model() or stand_in,
-        SHOP_CHATS=folder / "chats.db",
-    )
     django.setup()
-    call_command("migrate", run_syncdb=True, verbosity=0)
-    from django.contrib.auth.models import User
+    call_command("migrate", verbosity=0)
+    call_command("migrate", "yiemagent", database="chats", verbosity=0)
+    add_wines_and_users()
 
-    customer, neighbour = User.objects.create(username="customer"), User.objects.create(username="neighbour")
-    customer.orders.create(wine="Chablis")
-    neighbour.orders.create(wine="Barolo")
-    client = Client()
-    client.force_login(customer)
-    for text in ["Cancel order 1.", "Cancel order 2.", "What have I ordered?"]:
-        reply = client.post("/chat", {"text": text, "token": secrets.token_hex()}).json()
-        print(f"Customer: {text}\nShop: {reply['content'][0]['text']}")
-    print(f"The neighbour's order is {'cancelled' if neighbour.orders.get().cancelled else 'untouched'}.")
+
+def add_wines_and_users() -> None:
+    from django.contrib.auth.models import Permission, User
+    from django.db import transaction
+
+    from examples.sommelier.cellar import WINES
+
+    from .models import Wine
+
+    with transaction.atomic():
+        if Wine.objects.exists():
+            return
+        for name, _style, price, bottles, goes_with, taste in WINES:
+            Wine.objects.create(name=name, price=price, bottles=bottles, goes_with=goes_with, taste=taste)
+        User.objects.create_user("ann", password=PASSWORD)
+        User.objects.create_user("bob", password=PASSWORD)
+        manager = User.objects.create_user("manager", password=PASSWORD, is_staff=True)
+        allowed = ["approve_order", "view_conversation", "delete_conversation"]
+        manager.user_permissions.set(Permission.objects.filter(codename__in=allowed))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m examples.django_shop", description=__doc__)
+    parser.add_argument("--port", type=int, default=8000, help="on 127.0.0.1 (default: %(default)s)")
+    parser.add_argument(
+        "--data", type=Path, default="django-shop-data", help="the folder for its databases (default: %(default)s)"
+    )
+    given = parser.parse_args()
+    if not 0 <= given.port < 2**16:
+        parser.error("--port is a number from 0 to 65535")
+    try:
+        prepare(given.data.resolve())
+    except OSError as error:
+        sys.exit(f"Cannot keep the shop's data in {given.data}: {error}")
+    except ModuleNotFoundError as error:
+        sys.exit(f"This example needs Django 5.2 or newer, so run: pip install django ({error})")
+
+    from django.core.management import call_command
+
+    from .agent import sessions
+
+    print(f"Data: {given.data.resolve()}")
+    print(f"Log in as the customer ann or bob, or as manager. Each password is: {PASSWORD}", flush=True)
+    sessions.recover()  # the runs that were under way at the last stop
+    try:
+        call_command("runserver", f"127.0.0.1:{given.port}", use_reloader=False, use_static_handler=False)
+    finally:
+        sessions.close(timeout=5)
 
 
 if __name__ == "__main__":
-    with TemporaryDirectory() as temporary:
-        main(Path(temporary))
+    main()

@@ -1,0 +1,71 @@
+"""The sommelier: its tools, and the stored conversations in which it talks to customers."""
+
+from typing import Annotated, Any
+
+from django.contrib.auth.models import User
+from django.db import transaction
+
+from examples.sommelier.model import real_model
+from yiemagent import AgentToolResult, RunContext, YiemAgent, tool
+from yiemagent.django import DjangoStore, thread_scope
+from yiemagent.sessions import Sessions
+
+from .models import Wine
+from .stand_in import stand_in
+
+SYSTEM_PROMPT = (
+    "You are a wine shop's sommelier. Look at the wine list before you recommend or order anything, and answer in "
+    "two sentences. Order only when the customer asks you to. A manager approves each order, and may change it."
+)
+
+
+@tool
+def list_wines() -> list[dict[str, Any]]:
+    """The shop's wines, each with its price in dollars and the bottles in stock."""
+    return list(Wine.objects.order_by("price").values("name", "price", "bottles", "goes_with", "taste"))
+
+
+# The customer comes from `run.deps` and is no argument, so the model cannot name another.
+@tool
+def my_orders(run: RunContext[User]) -> list[str]:
+    """The customer's latest orders."""
+    orders = run.deps.orders.select_related("wine").order_by("-id")[:20]
+    return [f"{order.bottles} of {order.wine.name}" for order in orders]
+
+
+def refusal(words: str) -> AgentToolResult:
+    return AgentToolResult(words, is_error=True)
+
+
+@tool(needs_approval=True)
+def place_order(
+    wine: Annotated[str, "A name from list_wines"], bottles: int, run: RunContext[User]
+) -> str | AgentToolResult:
+    """Order bottles of one wine for the customer."""
+    if bottles < 1:
+        return refusal("An order is for one bottle or more.")
+    # A stored run is outside any view, so each tool has its own transaction. The stock is checked in it, since other
+    # orders may have been placed while this one waited for the manager.
+    with transaction.atomic():
+        found = Wine.objects.select_for_update().filter(name__iexact=wine).first()
+        if found is None:
+            return refusal(f"We have no wine called {wine}.")
+        if found.bottles < bottles:
+            return refusal(f"We have only {found.bottles} of {found.name} in stock.")
+        found.bottles -= bottles
+        found.save()
+        order = run.deps.orders.create(wine=found, bottles=bottles)
+    return f"Order {order.pk} is placed: {bottles} of {found.name}, for ${bottles * found.price}."
+
+
+model = real_model() or stand_in
+
+
+def make_agent() -> YiemAgent:
+    tools = [list_wines, my_orders, place_order]
+    return YiemAgent(model, system_prompt=SYSTEM_PROMPT, tools=tools, thread_scope=thread_scope)
+
+
+# `deps` is stored, so a view passes the customer's id and the worker loads the user. With a short lease, a run that a
+# killed server left behind goes on soon after the restart.
+sessions = Sessions(make_agent, DjangoStore("chats"), load_deps=lambda pk: User.objects.get(pk=pk), lease=10)
