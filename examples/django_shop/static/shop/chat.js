@@ -10,7 +10,8 @@ let source = null;
 let liveText = "";
 let isRunning = null; // null until the first stream has shown whether anything runs
 let shownHtml = "";
-let latestRefresh = 0;
+let refreshesBegun = 0;
+let refreshShown = 0; // answers may come out of order, and an older one must not replace a newer
 let unsent = null; // a message and its token, kept so that sending it again cannot count twice
 
 // After a reload the events begin again at the start of the run, and so repeat replies that the transcript has.
@@ -21,12 +22,10 @@ function isSaved(text) {
 }
 
 function draw(html = shownHtml) {
-  const wasAtEnd = main.scrollHeight - main.scrollTop - main.clientHeight < 40;
   if (html !== shownHtml) saved.innerHTML = shownHtml = html; // Django's templates have escaped all text in it
   live.textContent = liveText;
   live.hidden = !liveText.trim() || isSaved(liveText);
   stopButton.hidden = !isRunning;
-  if (wasAtEnd) main.scrollTop = main.scrollHeight;
 }
 
 function complain(words) {
@@ -45,10 +44,11 @@ async function call(path, options) {
 }
 
 async function refresh() {
-  const number = ++latestRefresh;
+  const number = ++refreshesBegun;
   const isOver = isRunning === false;
   const html = await call("transcript").then((response) => response.text()).catch(() => null);
-  if (html === null || number !== latestRefresh) return; // the next event, or the stream's end, tries again
+  if (html === null || number < refreshShown) return; // the next event, or the stream's end, tries again
+  refreshShown = number;
   if (isOver && !isRunning) liveText = "";
   failed.hidden = !(isOver && !isRunning && html.includes('<span id="unanswered"'));
   draw(html);
@@ -91,7 +91,7 @@ form.addEventListener("submit", async (event) => {
     if (box.value === text) box.value = ""; // only now that the server has it
     unsent = null;
     complain("");
-    main.scrollTop = main.scrollHeight;
+    main.scrollTop = 0; // which is the end, as the column is reversed
     if (!isRunning) watch(`?ticket=${encodeURIComponent(ticket)}`);
     refresh();
   } catch (error) {
@@ -105,5 +105,4 @@ stopButton.addEventListener("click", () => {
   call("stop", { method: "POST", body: new FormData(form) }).catch((error) => complain(error.message));
 });
 
-main.scrollTop = main.scrollHeight;
 watch();
