@@ -23,13 +23,13 @@ from pathlib import Path
 
 from tests.support.agents import Child, assert_acceptable, assert_balanced, texts, until
 from tests.support.postgres import start_postgres
-from tests.support.watching import text_seen
+from tests.support.watching import cursor, text_seen
 from yiemagent import AgentError, RunEndEvent, TurnResetEvent, YiemAgent, take_response
 from yiemagent.sessions import PostgresStore, Sessions, SQLiteStore, StoreError
 
 WORKERS, THREADS, CONVERSATIONS = 4, 12, 50
 LEASE = 1
-PATIENCE = 60  # bounds the wait for one message
+PATIENCE = 60  # seconds in which a conversation must show some progress
 
 
 def model(request):
@@ -121,13 +121,23 @@ class Kills:
                 batch = [f"<{name} {len(sent) + each}>" for each in range(rng.randint(1, 3))]
                 tickets = [send(name, text, request_id=text) for text in batch]
                 if self._loses_wakes and number % 3 == 0:  # a watcher would wake it again, so this rests on `recover`
-                    until(lambda last=tickets[-1]: last.done, seconds=PATIENCE, pause=0.2)
-                events += self._sessions.watch(name, after=tickets[0], timeout=PATIENCE)
+                    until(lambda last=tickets[-1]: last.done, seconds=5 * PATIENCE, pause=0.2)
+                events += self._watch(name, tickets)
                 sent += batch
                 outcomes += map(_outcome, tickets)
             happened += self._check(name, sent, outcomes, events)
             if self._is_over.value:
                 return happened
+
+    def _watch(self, name, tickets):
+        """As a browser does that is cut off every two seconds, and comes back with its cursor."""
+        place, last_news, is_done = tickets[0], time.monotonic(), False
+        while not is_done:
+            is_done = tickets[-1].done
+            for event in self._sessions.watch(name, after=place, timeout=2):
+                place, last_news = cursor(event), time.monotonic()
+                yield event
+            assert time.monotonic() - last_news < PATIENCE, f"{name} is stuck"
 
     def _check(self, name, sent, outcomes, events):
         history, paid = self._sessions.history(name), Counter(self._till.read_text().splitlines())
