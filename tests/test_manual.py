@@ -5,12 +5,12 @@ import re
 
 import pytest
 
-from tests.support.agents import add, echo
+from tests.support.agents import echo
 from tests.support.docs import ROOT, blocks, run_page
 from tests.support.llm_server import LLMServer, completion
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-SELF_CONTAINED = ["loop.md", "tools.md", "long-conversations.md", "julia.md"]
+SELF_CONTAINED = ["loop.md", "tools.md", "long-conversations.md", "julia.md", "stores.md"]
 
 
 def test_the_readmes_example_is_ten_lines_and_runs(capsys):
@@ -47,13 +47,16 @@ def test_the_troubleshooting_page_turns_on_the_log(monkeypatch, caplog):
 
 def test_the_web_pages_app_answers(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    page = run_page("web.md", llm=echo, tools=[add])
-    page["app"].secret_key = "key"
-    client = page["app"].test_client()
-    with client.session_transaction() as session:
-        session["chat"] = "mine"
-    assert client.post("/ask", data={"text": "a", "token": "t"}).json["content"] == [{"type": "text", "text": "re: a"}]
-    assert '"text": "re: b"' in client.post("/stream", data={"text": "b"}).text
+    with LLMServer(lambda request: echo(request.json)) as server:
+        page = run_page("web.md", replace={"http://127.0.0.1:8080/v1": server.url})
+        page["app"].secret_key = "key"
+        client = page["app"].test_client()
+        with client.session_transaction() as session:
+            session["user"] = 7
+        answer = client.post("/chats/1/ask", data={"text": "a", "token": "t"}).json
+        assert answer["content"] == [{"type": "text", "text": "re: a"}]
+        assert '"text": "re: b"' in client.post("/chats/1/stream", data={"text": "b"}).text
+        page["llm"].close()
 
 
 def test_every_page_with_code_is_run_by_some_test():
