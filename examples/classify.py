@@ -12,6 +12,7 @@ error. After Ctrl-C, a crash or some failures, the same command does only the re
 import argparse
 import json
 import math
+import os
 import sys
 import threading
 import time
@@ -33,6 +34,7 @@ from yiemagent import (
     LLMUsage,
     ModelCost,
     OpenAIChat,
+    OpenAIResponses,
     Response,
     RunContext,
     YiemAgent,
@@ -62,7 +64,7 @@ def classify(model: Callable[..., Any], review: str, job: RunContext) -> Respons
         return error
 
 
-def paced(model: OpenAIChat, per_minute: float) -> Callable[..., Any]:
+def paced(model: Callable[..., Any], per_minute: float) -> Callable[..., Any]:
     """The model, with its requests evenly spaced. Retries and corrections are requests too."""
     lock, next_slot = threading.Lock(), 0.0
 
@@ -208,7 +210,7 @@ def make_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def make_client(arguments: argparse.Namespace) -> OpenAIChat:
+def make_client(arguments: argparse.Namespace) -> OpenAIChat | OpenAIResponses:
     for flag, value in (("--per-minute", arguments.per_minute), ("--max-tokens", arguments.max_tokens)):
         if value is not None and not 0 < value < math.inf:
             raise ValueError(f"{flag} must be more than zero, not {value}")
@@ -216,7 +218,9 @@ def make_client(arguments: argparse.Namespace) -> OpenAIChat:
         raise ValueError("the model's name is empty")
     model = LLMModel(arguments.model.strip(), cost=ModelCost(*arguments.prices) if arguments.prices else None)
     options = {"max_tokens": arguments.max_tokens} if arguments.max_tokens else {}
-    return OpenAIChat(model, timeout=300, **options)
+    # OpenAI's own models take tools through the Responses API, and other servers speak chat completions.
+    client = OpenAIChat if os.environ.get("OPENAI_BASE_URL", "").strip() else OpenAIResponses
+    return client(model, timeout=300, **options)
 
 
 def main() -> int:

@@ -13,6 +13,7 @@ from yiemagent import (
     AbortedError,
     AgentTool,
     AgentToolResult,
+    FileContent,
     ImageContent,
     MCPError,
     RunContext,
@@ -77,6 +78,13 @@ def test_images_and_any_text_arrive_whole_and_details_stay_behind(connect, clien
     serve_tools(connect(), "tools", [show])
     result = client.call_tool("show", {"text": text})
     assert (result.text, result.content[1], result.details) == (text, image, None)
+
+
+def test_a_file_is_served_as_a_resource(connect, client):
+    files = [FileContent("JVBERi0=", "application/pdf", filename="a b.pdf"), FileContent(url="https://example.com/c")]
+    serve_tools(connect(), "tools", [AgentTool("show", "", {}, lambda args: AgentToolResult(files))])
+    text = client.call_tool("show", {}).text
+    assert "file:///a%20b.pdf" in text and "application/pdf, 5 bytes" in text and "https://example.com/c" in text
 
 
 def test_progress_reaches_the_run_as_the_tool_gave_it(connect):

@@ -8,12 +8,13 @@ import base64
 import sys
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
+from urllib.parse import quote
 
 from attrs import frozen
 
 from .._base.jsonable import TooDeepError, nests_deeper, to_compact_json, to_json, to_jsonable_or_repr
 from ..errors import MCPError
-from ..messages import Content, ImageContent, TextContent
+from ..messages import Content, FileContent, ImageContent, TextContent
 from ..results import AgentToolResult
 from ..tools.definition import AgentTool, RemoteTool
 from ..version import __version__
@@ -200,6 +201,12 @@ def result_to_mcp(result: AgentToolResult, is_error: bool) -> Json:
 def _block_to_mcp(part: Content) -> Json | None:
     if isinstance(part, TextContent):
         return {"type": "text", "text": part.text}
+    if isinstance(part, FileContent):
+        name = part.filename or "file"
+        if part.url:
+            return {"type": "resource_link", "uri": part.url, "name": name}
+        resource = {"uri": f"file:///{quote(name, safe='')}", "mimeType": part.mime_type, "blob": part.data}
+        return {"type": "resource", "resource": resource}
     if not isinstance(part, ImageContent):
         return None
     if part.url:
