@@ -1,11 +1,12 @@
 """What a tool returns, and what a run returns."""
 
+import math
 from collections.abc import Iterable
 from datetime import datetime
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, SupportsFloat, TypeVar
 
 from attrs import field, frozen
-from attrs.validators import ge, instance_of, optional
+from attrs.validators import instance_of, optional
 
 from ._base.added import IGNORABLE, loads_old_pickles
 from ._base.jsonable import to_json
@@ -33,6 +34,13 @@ def _result_content(value: object) -> tuple[Content, ...]:
     return (TextContent(to_json(value)),)
 
 
+def _cost(cost: SupportsFloat | None) -> float | None:
+    """Prices are often kept as `Decimal`s, which cannot be added to a float."""
+    if cost is not None and not (isinstance(cost, SupportsFloat) and 0 <= float(cost) < math.inf):
+        raise ValueError(f"cost must be a number, zero or more, not {cost!r}")
+    return None if cost is None else float(cost)
+
+
 @loads_old_pickles
 @frozen
 class AgentToolResult(HasText):
@@ -46,7 +54,7 @@ class AgentToolResult(HasText):
     usage: LLMUsage | None = field(default=None, validator=optional(instance_of(LLMUsage)))
     terminate: bool = False
     is_error: bool | None = None
-    cost: float | None = field(default=None, kw_only=True, validator=optional(ge(0)), metadata=IGNORABLE)
+    cost: float | None = field(default=None, kw_only=True, converter=_cost, metadata=IGNORABLE)
 
 
 @loads_old_pickles

@@ -1,6 +1,7 @@
 """An agent that is asked from inside another's tool, with `parent=run`."""
 
 import json
+from decimal import Decimal
 
 import attrs
 import pytest
@@ -102,9 +103,12 @@ def test_a_child_that_needs_approval_is_an_error_in_the_tool():
 
 
 def test_a_tool_can_price_its_own_work_and_a_hook_does_not_lose_that():
-    search = tool(lambda: AgentToolResult("found", cost=0.25), name="search")
+    search = tool(lambda: AgentToolResult("found", cost=Decimal("0.25")), name="search")
     agent = YiemAgent(ScriptedModel(tool_call("search"), "ok"), tools=[search], after_tool_call=lambda _: "masked")
     assert ask_agent(agent, "go").cost == 0.25
+    for wrong in (-1, float("inf"), float("nan"), "1"):
+        with pytest.raises(ValueError, match="cost"):
+            AgentToolResult(cost=wrong)
 
 
 @attrs.frozen

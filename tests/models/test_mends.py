@@ -6,6 +6,7 @@ import contextlib
 import pytest
 
 from tests.models.kit import PIXEL, QUICKLY, Outcome, anthropic_events, anthropic_reply, read
+from tests.support.agents import Gate, until, using
 from tests.support.llm_server import completion, error, sse
 from yiemagent import (
     AbortedError,
@@ -25,6 +26,8 @@ from yiemagent import (
     YiemAgent,
     abort_agent,
     ask_agent,
+    prompt_agent,
+    stop_agent,
     stream_agent,
 )
 from yiemagent._run.window import Window, WindowFacts
@@ -186,6 +189,18 @@ def test_usage_that_was_reported_before_an_abort_is_counted(serve):
             if isinstance(event, TextDeltaEvent):
                 abort_agent(agent)
     assert (raised.value.usage.input_tokens, raised.value.cost, agent.cost) == (10, 10, 10)
+
+
+def test_a_turn_that_is_ended_from_outside_reports_what_it_has_spent():
+    seen, gate = [], Gate(deaf=True)
+    model = ScriptedModel(using("", 7, 0), gate.model)  # an empty reply is paid for, and tried again
+    agent = YiemAgent(model, event_sink=seen.append, retry=QUICKLY)
+    prompt_agent(agent, "Hi")
+    gate.reached()
+    stop_agent(agent, timeout=0)
+    (end,) = until(lambda: [event for event in seen if isinstance(event, TurnEndEvent)])
+    gate.open()
+    assert end.usage.input_tokens == 7
 
 
 @pytest.mark.parametrize("finish", ["stop", "length"])

@@ -15,6 +15,8 @@ from yiemagent import (
     ContextOverflowError,
     Fallback,
     FileContent,
+    LimitError,
+    Limits,
     LLMError,
     OpenAIChat,
     OpenAIResponses,
@@ -22,6 +24,7 @@ from yiemagent import (
     UserMessage,
     YiemAgent,
     ask_agent,
+    resume_agent,
 )
 from yiemagent.testing import ScriptedModel
 
@@ -133,6 +136,15 @@ def test_a_paused_turn_is_sent_back_and_its_citations_are_the_sources(wrapped, s
     second = server.requests[1].json
     assert (second["messages"][-1], second["tools"][-1]) == ({"role": "assistant", "content": [search]}, hosted)
     assert pickle.loads(pickle.dumps(response)).sources == (Source("https://example.com", "Weather"),)
+
+
+def test_a_run_that_failed_after_a_paused_turn_can_be_resumed(serve):
+    search = {"type": "server_tool_use", "id": "s1", "name": "web_search", "input": {}}
+    server = serve(anthropic_reply(search, stop="pause_turn"), anthropic_reply({"type": "text", "text": "Dry."}))
+    agent = YiemAgent(AnthropicMessages("m", base_url=server.url), limits=Limits(max_turns=1))
+    with pytest.raises(LimitError):
+        ask_agent(agent, "Rain?")
+    assert resume_agent(agent).text == "Dry."
 
 
 @every_client

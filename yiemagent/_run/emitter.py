@@ -10,6 +10,7 @@ from .._base.sinks import Sinks
 from .._base.threads import Condition, LockBusyError, holding
 from ..errors import AgentError
 from ..events import Event
+from ..models import NO_USAGE, LLMUsage
 from ..results import AgentToolResult, Response
 from ..run import RunContext
 
@@ -34,6 +35,7 @@ class Emitter:
         self._sinks = sinks
         self._has_started = self._is_closed = self._has_ended = False
         self._open_turn: events.TurnStartEvent | None = None
+        self._turn_spent: tuple[LLMUsage, float | None] = NO_USAGE, None
         self._open_calls: dict[str, events.ToolExecStartEvent] = {}
 
     @property
@@ -49,6 +51,10 @@ class Emitter:
             is_late = type(event) is events.ToolExecUpdateEvent and event.tool_call_id not in ("", *self._open_calls)
             if not self._is_closed and not is_late:
                 self._send(event)
+
+    def turn_has_spent(self, usage: LLMUsage, cost: float | None) -> None:
+        """The open turn's totals so far, for its end event in case the run is ended from outside."""
+        self._turn_spent = usage, cost
 
     def close(
         self, outcome: Response | AgentError, result_of: Callable[[str], AgentToolResult], patience: float | None
@@ -66,7 +72,8 @@ class Emitter:
         if not self._has_started:
             self._send(events.RunStartEvent(**self.ids))
         if turn := self._open_turn:
-            self._send(events.TurnEndEvent(turn.turn, turn.model, stop_reason="error", **self.ids))
+            usage, cost = self._turn_spent
+            self._send(events.TurnEndEvent(turn.turn, turn.model, usage, cost, "error", **self.ids))
         for call_id, start in list(self._open_calls.items()):
             self._send(events.ToolExecEndEvent(call_id, start.tool_name, result_of(call_id), True, **self.ids))
         if isinstance(outcome, AgentError):
@@ -80,7 +87,7 @@ class Emitter:
             case events.RunStartEvent():
                 self._has_started = True
             case events.TurnStartEvent():
-                self._open_turn = event
+                self._open_turn, self._turn_spent = event, (NO_USAGE, None)
             case events.TurnEndEvent():
                 self._open_turn = None
             case events.ToolExecStartEvent():

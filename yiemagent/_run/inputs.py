@@ -10,6 +10,7 @@ from typing import Any
 from attrs import astuple, field, frozen
 
 from .._base.jsonable import to_json
+from .._llm.replies.draft import PAUSED
 from ..approvals import Decision, DecisionLike, as_decision, verdict_of
 from ..errors import ApprovalPendingError, ConflictError
 from ..messages import AssistantMessage, UserMessage
@@ -123,7 +124,9 @@ class RunInput:
             raise ConflictError(f"Not pending, so perhaps already decided: {', '.join(sorted(unknown))}.")
         if missing := pending - self.decisions.keys():
             raise ConflictError(f"Each pending call needs a decision. Missing: {', '.join(sorted(missing))}.")
-        if not pending and (not conversation.messages or isinstance(conversation.messages[-1], AssistantMessage)):
+        last = conversation.messages[-1] if conversation.messages else None
+        is_finished = last is None or (isinstance(last, AssistantMessage) and last.stop_reason != PAUSED)
+        if not pending and is_finished:
             raise ConflictError("There is nothing to resume: no call is pending and no exchange is unfinished.")
 
 

@@ -43,6 +43,7 @@ class Turn(Caller):
     def spend(self, usage: LLMUsage, cost: float | None) -> None:
         self._state.spend(usage, cost)
         self.usage, self.cost = self.usage + usage, add_costs(self.cost, cost)
+        self._state.events.turn_has_spent(self.usage, self.cost)
 
     def take_back_text(self) -> bool:
         events = self._state.events
