@@ -16,8 +16,19 @@ from .results import AgentToolResult, Response
 Scope: TypeAlias = Callable[[], AbstractContextManager[Any]]
 
 
+class _HasCursor:
+    """The cursor is no attrs field, so that events compare, print and unpickle the same with it or without it."""
+
+    __slots__ = ("_cursor",)
+
+    @property
+    def cursor(self) -> str | None:
+        """On an event from `sessions.watch`, its place: give it as `after` to go on from there. Otherwise None."""
+        return getattr(self, "_cursor", None)
+
+
 @frozen
-class Event:
+class Event(_HasCursor):
     """The base of all events. Subclass it, with `@attrs.frozen`, to `run.emit` events of your own."""
 
     run_id: str = field(default="", kw_only=True)
@@ -27,7 +38,18 @@ class Event:
         """The fields, ready for `json.dumps`, and a `type`: "tool_exec_start" for a `ToolExecStartEvent`."""
         cls: type = type(self)
         kind, names = _shape(cls)
-        return {"type": kind} | {name: _plain(getattr(self, name)) for name in names}
+        place = {} if self.cursor is None else {"cursor": self.cursor}
+        return {"type": kind} | place | {name: _plain(getattr(self, name)) for name in names}
+
+
+def with_cursor(event: Event, cursor: str) -> Event:
+    object.__setattr__(event, "_cursor", cursor)
+    return event
+
+
+def cursor_of(event: Event) -> str | None:
+    """For the library's use, since an event of the application's may have a field of its own named `cursor`."""
+    return getattr(event, "_cursor", None)
 
 
 @cache

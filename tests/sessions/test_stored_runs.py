@@ -12,7 +12,7 @@ import pytest
 
 from tests.sessions.test_contract import ODD, Proxy, say
 from tests.support.agents import WAIT, Gate, assert_acceptable, assert_balanced, echo, texts, until, using
-from tests.support.watching import cursor, text_seen
+from tests.support.watching import text_seen
 from yiemagent import (
     AgentBusyError,
     AgentError,
@@ -200,21 +200,21 @@ def test_a_watcher_begins_at_the_start_of_the_run_or_after_its_cursor(store):
     with other.watch("s") as watch:
         seen = [next(watch) for _ in range(3)]
     assert seen[-1] == TextDeltaEvent("Half", run_id=seen[0].run_id, session_id="s")
-    watches = [other.watch("s", after=after) for after in (cursor(seen[-1]), None, "1", "x\n", "9" * 17, "9" * 99)]
-    assert list(other.watch("s", after=cursor(seen[-1]), timeout=0.05)) == []
+    watches = [other.watch("s", after=after) for after in (seen[-1].cursor, None, "1", "x\n", "9" * 17, "9" * 99)]
+    assert list(other.watch("s", after=seen[-1].cursor, timeout=0.05)) == []
     gate.open()
     rest, *whole = map(list, watches)
     assert all(events == seen + rest for events in whole)
     assert_balanced(seen + rest)
     assert text_seen(seen + rest) == rest[-1].response.text == "Half and the rest."
-    assert len(set(map(cursor, seen + rest))) == len(seen + rest)
-    assert all(cursor(event) is None and "cursor" not in event.to_dict() for event in stream_agent(YiemAgent(str), "a"))
+    assert len({event.to_dict()["cursor"] for event in seen + rest}) == len(seen + rest)
+    assert all(event.cursor is None and "cursor" not in event.to_dict() for event in stream_agent(YiemAgent(str), "a"))
 
 
 def test_a_cursor_is_not_used_again_after_a_delete(store):
     sessions, cursors = workers(store), []
     for _ in range(3):
-        cursors += map(cursor, sessions.watch("s", after=sessions.prompt("s", "a")))
+        cursors += [event.cursor for event in sessions.watch("s", after=sessions.prompt("s", "a"))]
         sessions.delete("s")
     assert len(set(cursors)) == len(cursors) == 15
 

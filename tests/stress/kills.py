@@ -23,8 +23,8 @@ from pathlib import Path
 
 from tests.support.agents import Child, assert_acceptable, assert_balanced, texts, until
 from tests.support.postgres import start_postgres
-from tests.support.watching import cursor, text_seen
-from yiemagent import AgentError, RunEndEvent, TurnResetEvent, YiemAgent, take_response
+from tests.support.watching import text_seen
+from yiemagent import AgentError, AgentToolCall, RunEndEvent, TurnResetEvent, YiemAgent, take_response
 from yiemagent.sessions import PostgresStore, Sessions, SQLiteStore, StoreError
 
 WORKERS, THREADS, CONVERSATIONS = 4, 12, 50
@@ -135,18 +135,23 @@ class Kills:
         while not is_done:
             is_done = tickets[-1].done
             for event in self._sessions.watch(name, after=place, timeout=2):
-                place, last_news = cursor(event), time.monotonic()
+                place, last_news = event.cursor, time.monotonic()
                 yield event
             assert time.monotonic() - last_news < PATIENCE, f"{name} is stuck"
 
     def _check(self, name, sent, outcomes, events):
         history, paid = self._sessions.history(name), Counter(self._till.read_text().splitlines())
         answered = [text for text, outcome in zip(sent, outcomes, strict=True) if not isinstance(outcome, AgentError)]
-        asked, results = ([each.text for each in history if each.role == role] for role in ("user", "tool"))
+        asked = [each.text for each in history if each.role == "user"]
+        results = [each for each in history if each.role == "tool"]
         assert asked == [text for text in sent if text in asked or text in answered]
         assert all(paid[text] <= 1 for text in sent), "an effect happened twice"
-        assert all(paid[text] for text in sent if f"paid {text}" in results)
-        assert sum(paid[text] for text in sent) <= sum("did not run" not in each for each in results)
+        blocks = [block for each in history for block in each.content]
+        calls = {block.id: block.arguments["what"] for block in blocks if isinstance(block, AgentToolCall)}
+        assert all(text in calls.values() for text in sent if paid[text]), "a call ran before it was saved"
+        for result in results:
+            if "may have run" not in result.text:
+                assert paid[calls[result.tool_call_id]] == (not result.is_error), result
 
         assert_balanced(events)
         runs = [list(run) for _, run in groupby(events, lambda event: event.run_id)]
@@ -163,7 +168,7 @@ class Kills:
                 "given up": len(sent) - len(answered),
                 "joined a run": len(sent) - len(runs),
                 "turns reset": sum(isinstance(event, TurnResetEvent) for event in events),
-                "calls that may have run": sum("may have run" in each for each in results),
+                "calls that may have run": sum("may have run" in each.text for each in results),
             }
         )
 

@@ -1,7 +1,6 @@
 """Reading a stored run's events as a page would."""
 
 from yiemagent import TextDeltaEvent, TurnResetEvent, TurnStartEvent
-from yiemagent._base.watched import cursor_of as cursor  # noqa: F401
 
 
 def text_seen(events):

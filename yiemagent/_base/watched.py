@@ -1,21 +1,9 @@
-"""What the events of `sessions.watch` have beyond others: cursors, and a source that can report a silence."""
+"""A source of events that can report a silence, as `sessions.watch` can."""
 
-import weakref
 from abc import ABC, abstractmethod
 
 from ..events import Event
-
-_cursors: dict[int, str] = {}
-
-
-def with_cursor(event: Event, cursor: str) -> Event:
-    _cursors[id(event)] = cursor
-    weakref.finalize(event, _cursors.pop, id(event), None)
-    return event
-
-
-def cursor_of(event: Event) -> str | None:
-    return _cursors.get(id(event))
+from ..events import cursor_of as cursor_of
 
 
 class Heartbeats(ABC):

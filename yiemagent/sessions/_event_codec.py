@@ -10,9 +10,8 @@ from typing import Any
 import attrs
 
 from .._base.jsonable import to_jsonable_or_repr
-from .._base.watched import with_cursor
 from ..errors import AgentError
-from ..events import Event
+from ..events import Event, with_cursor
 from ..history import converter, dump_messages, load_messages
 from ..messages import Content
 from ..models import LLMUsage

@@ -10,13 +10,13 @@ from contextlib import AbstractContextManager, suppress
 from attrs import field, frozen
 
 from .._base.cancel import CancelScope
-from .._base.watched import Heartbeats, cursor_of
+from .._base.watched import Heartbeats
 from .._run.answers import Answers
 from .._run.inputs import RunInput
 from .._run.state import Outcome
 from ..agent import scheduler_of
 from ..errors import AgentError, AgentTimeoutError, ConflictError
-from ..events import Event
+from ..events import Event, cursor_of
 from ..results import Response
 from ..run import AbortSignal
 from . import _keeper

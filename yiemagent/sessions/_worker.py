@@ -65,7 +65,7 @@ class Worker:
             if not guarded(partial(self._run_job, lease), lease.close):
                 return had_lease
             had_lease = True
-            if not lease.has_left_work or lease.was_closed_by_keeper:
+            if not lease.has_left_work:
                 return True
         if had_lease:
             self.wake(stored_id)
