@@ -4,7 +4,10 @@ from django.test import RequestFactory, TransactionTestCase
 from tests.support.agents import add, echo
 from tests.support.docs import run_page
 
-page = run_page("django.md", llm=echo, tools=[add], save_complaint=lambda request: request.user, __name__=__name__)
+# Django never closes a worker thread's connection to an in-memory database, and Python 3.13 warns of that.
+ON_THIS_THREAD = {"load_deps=": "wake=lambda id: sessions.work(id), load_deps="}
+names = {"llm": echo, "tools": [add], "save_complaint": lambda request: request.user, "__name__": __name__}
+page = run_page("django.md", ON_THIS_THREAD, **names)
 ChatTests = page["ChatTests"]
 
 
