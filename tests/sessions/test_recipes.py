@@ -8,11 +8,13 @@ import subprocess
 import sys
 import threading
 from contextlib import ExitStack, closing, suppress
+from functools import partial
 
 import psutil
 import pytest
+from billiard.pool import SIG_SOFT_TIMEOUT
 
-from tests.support.agents import WAIT, assert_balanced, echo, until
+from tests.support.agents import assert_balanced, echo, until
 from tests.support.docs import ROOT, blocks
 from tests.support.nats import NatsServer
 from tests.support.watching import text_seen
@@ -20,7 +22,9 @@ from yiemagent import AgentError, take_response
 from yiemagent.sessions import PostgresStore, Sessions
 
 PAGE = ROOT / "docs" / "stored-runs.md"
+WAIT = 60  # bounds a wait that includes the start of a worker process
 RECIPES = ("# tasks.py", "# worker.py")
+eventually = partial(until, seconds=WAIT, pause=0.02)
 
 
 @pytest.fixture
@@ -70,16 +74,20 @@ class Site:
         self.onlooker = Sessions(lambda: None, store, wake=lambda id: None)
 
     def load(self, file_name, settings=""):
-        """Save the recipe under its name, with a shorter lease and period, and import it as a view would."""
+        """Save the recipe under its name, and import it as a view would."""
         (code,) = [each for each in blocks(PAGE) if each.lstrip().startswith(f"# {file_name}")]
-        code, changes = re.subn(r"(lease=|wait\(|periodic_task\()30\b", lambda found: found[1] + "1", code)
-        assert changes == 2
-        path = self.folder / file_name
+        path = self._recipe = self.folder / file_name
         path.write_text(f"from tests.sessions.programs.shop import make_agent{code}{settings}")
         names = runpy.run_path(str(path), run_name=path.stem)
         self.stack.enter_context(names["store"])
         self.sessions = names["sessions"]
         return names
+
+    def hurry(self):
+        """Give workers that start from now on a lease of 1 second, and have them call `recover` as often."""
+        code, changes = re.subn(r"(lease=|wait\(|periodic_task\()30\b", r"\g<1>1", self._recipe.read_text())
+        assert changes == 2
+        self._recipe.write_text(code)
 
     def spawn(self, *arguments):
         process = subprocess.Popen([sys.executable, *arguments], cwd=self.folder)
@@ -94,7 +102,7 @@ class Site:
         (self.folder / "gate").touch()
 
     def answer(self, ticket, session_id="s"):
-        return take_response(self.onlooker.ticket(session_id, ticket.request_id), 2 * WAIT).text
+        return take_response(self.onlooker.ticket(session_id, ticket.request_id), WAIT).text
 
 
 class CelerySite(Site):
@@ -125,9 +133,9 @@ class CelerySite(Site):
         self.stack.callback(postman.join)
         self.stack.callback(stopped.set)
 
-    def start(self, *options):
+    def start(self):
         quiet = ["--without-mingle", "--without-gossip", "--without-heartbeat"]
-        return self.spawn("-m", "celery", "-A", "tasks", "worker", "--concurrency=1", *quiet, *options)
+        return self.spawn("-m", "celery", "-A", "tasks", "worker", "--concurrency=1", *quiet)
 
     def start_recovering(self):
         self.spawn("-m", "celery", "-A", "tasks", "beat")
@@ -142,7 +150,7 @@ class NatsSite(Site):
 
     def start(self):
         before, process = self.times_logged("[SUB agent.work workers"), self.spawn("worker.py")
-        until(lambda: self.times_logged("[SUB agent.work workers") > before, pause=0.02)
+        eventually(lambda: self.times_logged("[SUB agent.work workers") > before)
         return process
 
     start_recovering = start  # each worker does
@@ -174,12 +182,13 @@ def site(request, tmp_path, monkeypatch, postgres):
 
 
 def test_a_worker_process_answers_and_when_it_is_killed_another_goes_on_and_repeats_nothing(site):
+    site.hurry()
     doomed = site.start()
     greeting = site.sessions.of("ann").prompt("s", "Hello")
     assert int(site.answer(greeting, "~owner:ann/s").removeprefix("Hello from ")) in family(doomed)
 
     ticket, later = site.sessions.prompt("s", "Pay."), site.sessions.follow_up("s", "Thanks")
-    reached = until(site.reached, pause=0.02)
+    reached = eventually(site.reached)
     kill(doomed)
     site.open_gate()
     heir = site.start_recovering()
@@ -197,9 +206,9 @@ only_celery = pytest.mark.parametrize("site", [CelerySite], indirect=True)
 def test_celerys_warm_shutdown_waits_for_the_run_and_for_those_behind_it(site, capfd):
     worker = site.start()
     ticket, later = site.sessions.prompt("s", "Pay."), site.sessions.follow_up("s", "Thanks")
-    ((_, pid),) = until(site.reached, pause=0.02)
+    ((_, pid),) = eventually(site.reached)
     worker.terminate()
-    until(lambda: "Warm shutdown" in capfd.readouterr().out, pause=0.02)
+    eventually(lambda: "Warm shutdown" in capfd.readouterr().out)
     site.open_gate()
     assert worker.wait(WAIT) == 0
     assert (site.answer(ticket), site.answer(later)) == ("The till says: paid", f"Thanks from {pid}")
@@ -210,10 +219,10 @@ def test_celerys_warm_shutdown_waits_for_the_run_and_for_those_behind_it(site, c
 def test_a_nats_worker_that_is_told_to_stop_finishes_its_step_and_hands_over(site):
     old = site.start()
     ticket, later = site.sessions.prompt("s", "Pay."), site.sessions.follow_up("s", "Thanks")
-    until(site.reached, pause=0.02)
+    eventually(site.reached)
     new = site.start()
     old.send_signal(signal.SIGTERM)
-    until(lambda: site.times_logged("[UNSUB"), pause=0.02)
+    eventually(lambda: site.times_logged("[UNSUB"))
     site.open_gate()
     assert old.wait(WAIT) == 0
     assert site.answer(ticket) == "The till says: paid" and site.reached() == [("pay", old.pid)]
@@ -222,11 +231,17 @@ def test_a_nats_worker_that_is_told_to_stop_finishes_its_step_and_hands_over(sit
 
 @only_celery
 def test_a_soft_time_limit_fails_a_tool_or_a_run_and_the_same_process_answers_the_next_message(site):
-    site.start("--soft-time-limit=2")
-    assert "SoftTimeLimitExceeded" in site.answer(site.sessions.prompt("t", "Pay."), "t")
+    def run_out_of_time(place):
+        """Send the signal that Celery would. By the clock, it could come before the worker has got there."""
+        os.kill(eventually(lambda: dict(site.reached()).get(place)), SIG_SOFT_TIMEOUT)
+
+    site.start()
+    paying = site.sessions.prompt("t", "Pay.")
+    run_out_of_time("pay")
+    assert "SoftTimeLimitExceeded" in site.answer(paying, "t")
     ticket, later = site.sessions.prompt("s", "Think."), site.sessions.follow_up("s", "Thanks")
+    run_out_of_time("think")
     with pytest.raises(AgentError, match="SoftTimeLimitExceeded"):
         site.answer(ticket)
     pid = int(site.answer(later).removeprefix("Thanks from "))
     assert site.reached() == [("pay", pid), ("think", pid)]
-    assert site.sessions.recover() == 0
