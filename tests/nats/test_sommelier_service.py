@@ -1,5 +1,6 @@
 import json
 import time
+from contextlib import ExitStack
 
 import pytest
 
@@ -16,14 +17,20 @@ def repeat_all_that_was_asked(request):
 
 
 @pytest.fixture
-def shop(connect, tmp_path):
+def new_store(tmp_path):
+    with ExitStack() as stack:
+        yield lambda: stack.enter_context(SQLiteStore(tmp_path / "chats.db"))
+
+
+@pytest.fixture
+def shop(new_store, connect):  # in this order, so that the servers end before their stores are closed
     caller = connect()
 
     def say(sender, text, **more):
         return json.loads(caller.request(SUBJECT, {"sender": sender, "text": text, **more}))["text"]
 
     def open_shop(**options):
-        serve_sommelier(connect(), repeat_all_that_was_asked, SQLiteStore(tmp_path / "chats.db"), **options)
+        serve_sommelier(connect(), repeat_all_that_was_asked, new_store(), **options)
         return say
 
     return open_shop
@@ -42,19 +49,18 @@ def test_a_message_that_is_sent_again_under_its_id_is_answered_once(shop):
     assert [say("a", "red", id="1"), say("a", "red", id="1"), say("a", "dry", id="2")] == ["red", "red", "red dry"]
 
 
-def test_a_new_server_answers_what_an_earlier_one_left(shop, tmp_path):
-    with SQLiteStore(tmp_path / "chats.db") as store:  # as a server that died just after it stored the message
-        ticket = Sessions(lambda: None, store, wake=lambda sender: None).prompt("a", "red")
-        say = shop()
-        eventually(lambda: ticket.done)
+def test_a_new_server_answers_what_an_earlier_one_left(shop, new_store):
+    ticket = Sessions(lambda: None, new_store(), wake=lambda sender: None).prompt("a", "red")  # and then it died
+    say = shop()
+    eventually(lambda: ticket.done)
     assert say("a", "dry") == "red dry"
 
 
-def test_a_conversation_expires_after_a_silence(shop, tmp_path):
+def test_a_conversation_expires_after_a_silence(shop, new_store):
     say = shop(forget_after=0.05)
     say("a", "red")
-    with SQLiteStore(tmp_path / "chats.db") as store:  # the reply can come before its worker has let go
-        eventually(lambda: not store.poll(["a"])["a"].is_held)
+    store = new_store()
+    eventually(lambda: not store.poll(["a"])["a"].is_held)  # the reply can come before its worker has let go
     time.sleep(0.1)
     assert say("a", "white") == "white"
 

@@ -38,6 +38,7 @@ def page(tmp_path, monkeypatch):
     yield names
     names["worker_exit"](None, None)
     names["shop"].close()
+    names["chats"].close()
 
 
 def test_the_first_example_prints_its_answer(capsys, page):
