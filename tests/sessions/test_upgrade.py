@@ -1,8 +1,10 @@
 """Databases that release 0.9 wrote, and its workers beside ours during a rolling deploy."""
 
 import base64
+import json
 import pickle
 import re
+import shutil
 import signal
 import sqlite3
 
@@ -10,23 +12,27 @@ import psycopg
 import pytest
 
 from tests.sessions.test_contract import say
-from tests.sessions.test_processes import die
+from tests.sessions.test_processes import FIXTURES, die
 from tests.sessions.test_stored_runs import answer, history, nobody, workers
-from tests.support.agents import Child, add, using
+from tests.support.agents import WAIT, Child, add, text_of, using
 from tests.support.docs import ROOT
 from tests.support.releases import release_0_9  # noqa: F401
+from tests.support.watching import text_seen
 from yiemagent import (
     Approve,
     BeforeToolCallResult,
+    LLMError,
     LLMUsage,
+    YiemAgent,
     ask_agent,
     dump_messages,
     load_messages,
     resume_agent,
+    take_response,
     tool,
 )
 from yiemagent.context import forget_old
-from yiemagent.sessions import PostgresStore, StoreError, _postgres
+from yiemagent.sessions import PostgresStore, Sessions, SQLiteStore, StoreError, _postgres
 from yiemagent.sessions._sql import fill_in
 from yiemagent.sessions._tables import ADDED_TABLES
 from yiemagent.testing import tool_call
@@ -201,3 +207,44 @@ print(json.dumps(base64.b64encode(pickle.dumps([response, done, AgentToolResult(
     assert (response.pending[0].reason, done.messages[0].decision, result.cost) == ("", None, None)
     assert load_messages(dump_messages(done.messages)) == done.messages and done.usage == LLMUsage(1)
     assert event.to_dict() == {"type": "text_delta", "run_id": "", "session_id": None, "text": "b"}
+
+
+def test_a_version_2_file_opens_whole(tmp_path):
+    """The fixture and its expected history never change: every later release must pass this as it is."""
+    expected, seen = json.loads((FIXTURES / "version-2.json").read_text()), []
+
+    def model(request, run):
+        seen.append((request.get("temperature"), run.deps))
+        return f"re: {text_of(request['messages'][-1])}"
+
+    def factory(shop=None):
+        seen.append(shop)
+        return YiemAgent(model, tools=[tool(lambda item: f"bought {item}", name="buy", needs_approval=True)])
+
+    with SQLiteStore(shutil.copy(FIXTURES / "version-2.db", tmp_path)) as store:
+        sessions = Sessions(factory, store)
+        stored = {each.id: sessions.history(each.id) for each in sessions.list()}
+        assert stored == {name: load_messages(messages) for name, messages in expected.items()}
+
+        (info,) = (mine := sessions.of("ร้าน/1")).list()
+        assert (info.id, info.usage.reasoning_tokens) == ("edited", 3)
+        question, _, result, _ = mine.history("edited")
+        assert question.content[1].filename == "list.pdf"
+        assert (result.decision.by, result.decision.arguments) == (7, {"item": "Chablis"})
+
+        with sessions.open("long") as agent:
+            assert len(agent.messages) < 80 and ask_agent(agent, "message 0", request_id="r0").replayed
+
+        crashed = sessions.ticket("crashed", "order")
+        events = list(sessions.watch("crashed", after=crashed, timeout=WAIT))
+        assert "may have run" in answer(crashed) and text_seen(events) == "Ordering." + answer(crashed)
+        assert "Too dear." in answer(sessions.ticket("decided", "decision"))
+
+        assert answer(sessions.ticket("queued", "done")) == "Answered."
+        with pytest.raises(LLMError, match="The model is away"):
+            answer(sessions.ticket("queued", "failed"))
+        (pending,) = take_response(sessions.ticket("queued", "paused"), 0).pending
+        assert answer(sessions.decide("queued", {pending.id: True})) == "re: bought Rioja"
+        assert answer(sessions.ticket("queued", "waiting")) == "re: And then?"
+        assert seen[-2:] == ["north", (0, {"user": 7})]
+        sessions.close()
