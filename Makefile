@@ -19,6 +19,7 @@ lint: $(VENV)/.installed-test
 
 interop: $(VENV)/.installed-test
 	bash tests/interop/run.sh
+	bash tests/interop/ai_sdk/run.sh
 
 bench: $(VENV)/.installed-test
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check uv

@@ -129,4 +129,5 @@ def test_a_module_without_an_underscore_defines_something_public():
     homes = {getattr(value, "__module__", "").removeprefix("yiemagent.") for value in EXPORTED}
     plain = {module for module in MODULES if not re.search(r"(^|\.)_", module)}
     # Pickles of MCP's results and errors name `mcp.protocol`.
-    assert plain - homes == {"version", "mcp.protocol"}
+    named_by_django = {"django.admin", "django.apps", "django.models", "django.migrations.0001_initial"}
+    assert plain - homes == {"version", "mcp.protocol", *named_by_django}

@@ -9,7 +9,19 @@ from pathlib import Path
 
 import attrs
 
-MODULES = ["", ".console", ".context", ".django", ".mcp", ".nats", ".otel", ".sessions", ".testing", ".web"]
+MODULES = [
+    "",
+    ".console",
+    ".context",
+    ".django",
+    ".mcp",
+    ".nats",
+    ".otel",
+    ".sessions",
+    ".testing",
+    ".web",
+    ".web.ai_sdk",
+]
 
 
 def signature(function):
