@@ -88,6 +88,29 @@ def test_a_message_is_stored_when_prompt_returns_and_any_worker_answers_it(store
     assert [each.id for each in sessions.list()] == [ODD]
 
 
+def test_a_message_is_waiting_until_it_is_in_the_history(store):
+    seen = []
+
+    def look(_):
+        seen.append(([each.text for each in sessions.waiting("s")], history(sessions)))
+        return "ok"
+
+    sessions = workers(store, look, load_deps=look)
+    answer(sessions.prompt("s", "a", deps=1))
+    assert seen == [(["a"], []), ([], ["a"])]
+
+
+def test_the_run_after_a_decision_has_its_own_options_and_timeout(store):
+    model = ScriptedModel(tool_call("buy"), Gate().model)
+    sessions = workers(store, model, tools=[tool(lambda: "bought", name="buy", needs_approval=True)])
+    (pending,) = take_response(sessions.prompt("s", "a"), WAIT).pending
+    ticket = sessions.decide("s", {pending.id: True}, options={"temperature": 0}, timeout=2)
+    until(lambda: ticket.done, pause=0.05)
+    with pytest.raises(AgentTimeoutError):
+        answer(ticket)
+    assert model.requests[1]["temperature"] == 0
+
+
 def test_a_repeat_gets_the_same_ticket_and_another_message_under_its_id_is_refused(store):
     sessions = workers(store, model := ScriptedModel("once"))
     with ThreadPoolExecutor() as pool:
@@ -279,6 +302,61 @@ def test_an_abort_keeps_the_question_and_the_text_so_far_and_the_queue_goes_on(s
     assert history(sessions) == ["a", "Half", "b", "re: b"] and sessions.history("s")[1].stop_reason == "aborted"
     assert_acceptable(model.requests[-1])
     assert until(lambda: not sessions.abort("s"))
+
+
+def test_no_tool_begins_after_an_abort_has_returned(store):
+    def model(request):
+        assert there(store).abort("s")
+        return tool_call("wait")
+
+    gate = Gate()
+    response = take_response(workers(store, model, tools=[gate.tool()]).prompt("s", "a"), WAIT)
+    assert (response.stop_reason, gate.calls) == ("aborted", 0)
+
+
+def test_delete_all_ends_a_whole_queue(store):
+    mine = workers(store, (gate := Gate()).model).of("ann")
+    for text in "abc":
+        mine.follow_up("s", text)
+    gate.reached()
+    assert (mine.delete_all(timeout=WAIT), gate.calls, mine.list()) == (1, 1, [])
+
+
+def test_an_exception_while_the_answer_is_saved_leaves_one_outcome(store):
+    surprises = [RuntimeError("a soft time limit")]
+
+    def append(session_id, holder, lease, index, *rest):
+        if index == 1 and surprises:
+            raise surprises.pop()
+        return store.append(session_id, holder, lease, index, *rest)
+
+    sessions = workers(Proxy(store, append=append), model := ScriptedModel("once"), wake=nobody)
+    ticket = sessions.prompt("s", "a")
+    with pytest.raises(AgentError, match="soft time limit"):
+        sessions.work("s")
+    assert sessions.work("s") and text_seen(sessions.watch("s", after=ticket)) == answer(ticket) == "once"
+    assert (history(sessions), len(model.requests)) == (["a", "once"], 1)
+
+
+def test_deps_are_loaded_inside_the_thread_scope(store):
+    seen = []
+
+    @contextmanager
+    def scope():
+        seen.append("in")
+        yield
+        seen.append("out")
+
+    answer(workers(store, load_deps=seen.append, thread_scope=scope).prompt("s", "a", deps=7))
+    assert seen[:3] == ["in", 7, "out"]
+
+
+def test_a_ticket_of_another_conversation_and_an_output_type_are_refused(store):
+    sessions = workers(store, wake=nobody)
+    with pytest.raises(ValueError, match="not one for a stored run of conversation 'other'"):
+        sessions.watch("other", after=sessions.prompt("s", "a"))
+    with pytest.raises(TypeError, match="in the factory"):
+        sessions.prompt("s", "a", output_type=int)
 
 
 def test_an_abort_gives_up_on_a_tool_that_ignores_it(store):

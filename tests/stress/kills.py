@@ -18,13 +18,13 @@ import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from itertools import count, groupby, product
+from itertools import count, groupby, product, takewhile
 from pathlib import Path
 
 from tests.support.agents import Child, assert_acceptable, assert_balanced, texts, until
 from tests.support.postgres import start_postgres
 from tests.support.watching import text_seen
-from yiemagent import AgentError, AgentToolCall, RunEndEvent, TurnResetEvent, YiemAgent, take_response
+from yiemagent import AgentError, RunEndEvent, TurnResetEvent, YiemAgent, take_response
 from yiemagent.sessions import PostgresStore, Sessions, SQLiteStore, StoreError
 
 WORKERS, THREADS, CONVERSATIONS = 4, 12, 50
@@ -88,7 +88,7 @@ class Kills:
             users, workers = Child(self._use), [Child(self._work) for _ in range(WORKERS)]
             try:
                 until(self._till.read_text, seconds=PATIENCE)
-                for _ in range(kills):
+                for _ in takewhile(lambda _: not self._is_over.value, range(kills)):
                     time.sleep(self._random.uniform(0.1, 0.7))
                     _kill(workers.pop(self._random.randrange(WORKERS)))
                     workers.append(Child(self._work))
@@ -125,7 +125,12 @@ class Kills:
                 events += self._watch(name, tickets)
                 sent += batch
                 outcomes += map(_outcome, tickets)
-            happened += self._check(name, sent, outcomes, events)
+            try:
+                happened += self._check(name, sent, outcomes, events)
+            except AssertionError as failure:
+                failure.add_note(json.dumps(self._sessions.export(name)))
+                self._is_over.value = True
+                raise
             if self._is_over.value:
                 return happened
 
@@ -146,8 +151,7 @@ class Kills:
         results = [each for each in history if each.role == "tool"]
         assert asked == [text for text in sent if text in asked or text in answered]
         assert all(paid[text] <= 1 for text in sent), "an effect happened twice"
-        blocks = [block for each in history for block in each.content]
-        calls = {block.id: block.arguments["what"] for block in blocks if isinstance(block, AgentToolCall)}
+        calls = {call.id: call.arguments["what"] for each in history for call in getattr(each, "tool_calls", ())}
         assert all(text in calls.values() for text in sent if paid[text]), "a call ran before it was saved"
         for result in results:
             if "may have run" not in result.text:

@@ -3,7 +3,6 @@
 from abc import ABC, abstractmethod
 
 from ..events import Event
-from ..events import cursor_of as cursor_of
 
 
 class Heartbeats(ABC):

@@ -105,7 +105,7 @@ class Batch:
             yield  # a stream shows the start before the tool occupies this thread
         if isinstance(prepared, ImmediateOutcome):
             self._record(FinalizedOutcome(call, prepared.result, prepared.is_error))
-        elif not self._state.signal.aborted:
+        elif self._state.may_start_call():
             self._execute(prepared, start, pool)
 
     def _execute(self, prepared: PreparedToolCall, start: ToolExecStartEvent, pool: ThreadPoolExecutor | None) -> None:

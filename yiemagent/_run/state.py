@@ -66,6 +66,7 @@ class StoredRunHooks(Protocol):
 
     def begin(self, state: "RunState") -> None: ...
     def between_turns(self, state: "RunState") -> None: ...
+    def before_call(self, state: "RunState") -> None: ...
     def on_event(self, event: Event) -> None: ...
     def conclude(self, state: "RunState", ending: Ending) -> Ending: ...
     def finish(self, outcome: Outcome) -> None: ...
@@ -188,6 +189,11 @@ class RunState:
                 parts["mends"] = self.mends
             step, self._unsaved = evolve(self._unsaved, **parts), Step()
             self.conversation.commit(step)
+
+    def may_start_call(self) -> bool:
+        if self.stored is not None:
+            self.stored.before_call(self)
+        return not self.signal.aborted
 
     def record_start(self, call_id: str) -> None:
         """A call may run only once this has returned, so that a crash can never lead to its running twice."""

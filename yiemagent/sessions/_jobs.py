@@ -58,6 +58,8 @@ def checked_json(value: Any, what: str) -> Any:
 
 
 def new_job(given: RunInput, lane: str, timeout: float | None, kw: Mapping[str, Any]) -> StoredJob:
+    if isinstance(kw.get("output_type"), type):
+        raise TypeError("A stored run takes its output_type from the agent: give it to YiemAgent, in the factory.")
     request_id = given.request_id or ""
     note = Note(request_id, given.fingerprint, {name: checked_json(each, f"{name}=") for name, each in kw.items()})
     body = {

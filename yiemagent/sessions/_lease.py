@@ -43,7 +43,7 @@ from .store import StoreError
 
 _LONGEST_PAUSE = 0.25  # seconds between tries for a lease
 _LOST = "The lease on this conversation lapsed and another worker took it. Open the conversation again."
-_ABORTED = "The run was aborted by sessions.abort."
+ABORTED = "The run was aborted by sessions.abort."
 
 
 class Lease:
@@ -157,7 +157,7 @@ class Lease:
         is_asked = self._store.take_abort(self.session_id, self.holder)
         if self._one_run is not None and (is_asked or self._one_run.signal.aborted):
             self.was_aborted = True
-            signal.abort(AbortedError(_ABORTED))
+            signal.abort(AbortedError(ABORTED))
 
     # For the keeper
 
@@ -171,9 +171,9 @@ class Lease:
     def on_abort_request(self) -> None:
         self.was_aborted = True
         if self._one_run is not None:
-            self._one_run.signal.abort(AbortedError(_ABORTED))
+            self._one_run.signal.abort(AbortedError(ABORTED))
         if self._scheduler is not None:
-            self._scheduler.abort(AbortedError(_ABORTED), in_background=True)
+            self._scheduler.abort(AbortedError(ABORTED), in_background=True)
 
     def on_poll(self) -> None:
         if self._one_run is None or self._scheduler is None or self._scheduler.active is not None:

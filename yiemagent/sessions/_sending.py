@@ -30,8 +30,10 @@ def send(
     return _ticket(worker, ids, given, stored)
 
 
-def send_decision(worker: Worker, ids: tuple[str, str], given: RunInput, kw: Mapping[str, Any]) -> StoredTicket:
-    store, job = worker.setup.backend.require("A stored run"), new_job(given, "decision", None, kw)
+def send_decision(
+    worker: Worker, ids: tuple[str, str], given: RunInput, timeout: float | None, kw: Mapping[str, Any]
+) -> StoredTicket:
+    store, job = worker.setup.backend.require("A stored run"), new_job(given, "decision", timeout, kw)
     history = Loader(worker.setup.backend, *ids).load()
     stored = next(iter(store.read_jobs(ids[0], name=job.name)), None)  # after the load, so a repeat never looks stale
     if stored is None:

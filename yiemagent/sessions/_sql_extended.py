@@ -161,7 +161,7 @@ class ExtendedSQLStore(SQLStore):
     def last_ended_event(self, session_id: str) -> int:
         return int(self._rows(f"SELECT {_LAST_ENDED_EVENT}", id=session_id)[0][0])
 
-    def abort_job(self, session_id: str) -> bool:
+    def abort_job(self, session_id: str, *, every: bool = False) -> bool:
         is_held = "EXISTS (SELECT 1 FROM yiemagent_sessions WHERE id = :id AND held_until > $now)"
         next_job = f"""SELECT name FROM yiemagent_jobs AS j WHERE session_id = :id AND {CAN_RUN}
             ORDER BY state = 'waiting', lane <> 'decision', lane <> 'input', number LIMIT 1"""
@@ -169,8 +169,9 @@ class ExtendedSQLStore(SQLStore):
             "UPDATE yiemagent_sessions SET holder = holder WHERE id = :id",
             REQUEST_ABORT,
             f"""UPDATE yiemagent_jobs SET aborted = 1 WHERE session_id = :id AND state <> 'done'
-                AND (state = 'running' OR NOT {is_held} AND name = ({next_job}))""",
+                AND (:every = 1 OR state = 'running' OR NOT {is_held} AND name = ({next_job}))""",
             id=session_id,
+            every=int(every),
         )
         return any(each.changed for each in marked)
 

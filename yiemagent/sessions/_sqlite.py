@@ -4,6 +4,7 @@ import os
 import sqlite3
 import threading
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from functools import cache
 from typing import Any
 from weakref import WeakSet
@@ -37,7 +38,13 @@ class _Connection:
                 self.opened.close()
                 self.opened = None
 
-    __del__ = close
+
+class _SelfClosing(sqlite3.Connection):
+    """A store may just be dropped. In a cycle this can be collected before its owner, and Python would then warn."""
+
+    def __del__(self) -> None:
+        with suppress(sqlite3.ProgrammingError):  # it never opened
+            self.close()
 
 
 # SQLite tracks its file locks in memory that a child would inherit without the locks, and that can corrupt the file.
@@ -109,7 +116,12 @@ class Database:
 
     def _connect(self, set_up: SetUp) -> sqlite3.Connection:
         connection = sqlite3.connect(
-            self._path, timeout=self._timeout, isolation_level=None, check_same_thread=False, uri=True
+            self._path,
+            timeout=self._timeout,
+            isolation_level=None,
+            check_same_thread=False,
+            uri=True,
+            factory=_SelfClosing,
         )
         try:
             tables = {name for (name,) in connection.execute("SELECT name FROM sqlite_master").fetchall()}

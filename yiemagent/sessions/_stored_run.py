@@ -18,6 +18,7 @@ Every write is refused unless this worker still holds the lease, so a job is don
 
 import os
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 from attrs import frozen
@@ -38,7 +39,7 @@ from ._backend import Backend
 from ._event_codec import dump
 from ._event_log import EventLog
 from ._jobs import body_of, can_join, in_order, note_of, with_note
-from ._lease import Lease
+from ._lease import ABORTED, Lease
 from ._records import UnreadableError
 from .extended import StoredJob
 from .store import StoreError
@@ -56,8 +57,13 @@ class Setup:
     lease_seconds: float
     closing: Event
 
-    def deps_from(self, stored: Any) -> Any:
-        return stored if stored is None or self.load_deps is None else self.load_deps(stored)
+    def deps_from(self, stored: Any, agent: YiemAgent | None = None) -> Any:
+        """On a worker, give the run's `agent`: loading may use an ORM, and so belongs in its `thread_scope`."""
+        if stored is None or self.load_deps is None:
+            return stored
+        thread_scope = scheduler_of(agent).settings.thread_scope if agent is not None else None
+        with (thread_scope or nullcontext)():
+            return self.load_deps(stored)
 
 
 class _HandedOverError(AbortedError):
@@ -112,8 +118,9 @@ class StoredRun:
             return response
         self._claim(history)
         # Only now is the application's code called: if it kills the worker, the takeover has been counted.
-        deps = self._setup.deps_from(body.deps)
-        agent = self._lease.attach(self._setup.factory(**note.kw), history)
+        agent = self._setup.factory(**note.kw)
+        deps = self._setup.deps_from(body.deps, agent)
+        self._lease.attach(agent, history)
         self._is_typed = scheduler_of(agent).settings.output is not None or history.output_type is not None
         self._lease.before_save = self._log.flush
         self._log.start()
@@ -129,8 +136,8 @@ class StoredRun:
         takeovers = note.takeovers + self._is_takeover if progress == note.progress else 0
         if takeovers >= _MAX_TAKEOVERS and not self._is_aborted:
             raise AgentError(
-                f"The run was given up, because {_MAX_TAKEOVERS} workers in a row died on it without progress. "
-                "Look in their logs for the cause, such as a tool that runs out of memory."
+                f"The run was given up, because {_MAX_TAKEOVERS} workers in a row died on it, or lost the store, "
+                "without progress. Look in their logs for the cause, such as a tool that runs out of memory."
             )
         self._jobs[0] = with_note(self._jobs[0], "running", run_id=self.run_id, takeovers=takeovers, progress=progress)
         self._write(self._jobs[:1])
@@ -167,7 +174,7 @@ class StoredRun:
             saved = replies[-1].text if replies and unsaved is None else ""
             self._log.take_over(self._saved_messages(history), unsaved if unsaved and self._is_aborted else saved)
         if self._is_aborted:
-            state.signal.abort(AbortedError("The run was aborted by sessions.abort."))
+            state.signal.abort(AbortedError(ABORTED))
 
     def _save_message(self, state: RunState, job: StoredJob) -> None:
         note = note_of(job)
@@ -186,6 +193,12 @@ class StoredRun:
                 self._jobs.append(with_note(job, "running"))
                 self._write(self._jobs[-1:])
                 self._save_message(state, job)
+
+    def before_call(self, state: RunState) -> None:
+        """The keeper looks only now and then, and a user who has pressed Stop expects no further tool to begin."""
+        if self._setup.backend.store.take_abort(self._lease.session_id, self._lease.holder):
+            self._is_aborted = True
+            state.signal.abort(AbortedError(ABORTED))
 
     def on_event(self, event: events.Event) -> None:
         outcome = self._state.outcome if self._state else None
@@ -227,6 +240,8 @@ class StoredRun:
     def _is_workers_fault(self, error: Exception) -> bool:
         if isinstance(error, StoreError):
             return not isinstance(error, UnreadableError)
+        if self._state is not None and self._state.conversation.state.first_response(self._state.given.request_id):
+            return True  # it came while the answer was being saved, and a message must not have both
         return isinstance(error, _HandedOverError) or _is_interrupt(error) or self._lease.is_closed
 
 

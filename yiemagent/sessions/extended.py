@@ -117,10 +117,12 @@ class ExtendedStore(Store, Protocol):
     def last_ended_event(self, session_id: str) -> int:
         """The number of the last event of any run that has ended, or 0."""
 
-    def abort_job(self, session_id: str) -> bool:
+    def abort_job(self, session_id: str, *, every: bool = False) -> bool:
         """`request_abort`, and mark the running jobs as aborted. False if that reached nothing.
 
         If no job is running and nobody holds the conversation, it marks the job that is next to start.
+
+        With `every`, mark all the jobs that are not done.
         """
 
     def ids_with_work(self) -> list[str]:

@@ -29,7 +29,7 @@ from ..run import raise_if_aborted
 from ._backend import Backend
 from ._export import export
 from ._ids import Owner, prefix_of, stored_id
-from ._jobs import body_of, in_order
+from ._jobs import body_of, in_order, note_of
 from ._loading import Loader
 from ._records import UnreadableError
 from ._sending import send, send_decision
@@ -200,11 +200,13 @@ class Sessions:
         *,
         deps: Any = None,
         request_id: str | None = None,
+        options: Mapping[str, Any] | None = None,
+        timeout: float | None = None,
         **kw: Any,
     ) -> Ticket:
         """Store a decision on each pending call, for any worker to go on. Raises `ConflictError` if they are stale."""
-        given = RunInput(None, deps, None, _or_new(request_id), None, decisions)
-        return Ticket(send_decision(self._worker, self._ids(id), given, kw))
+        given = RunInput(None, deps, None, _or_new(request_id), options, decisions)
+        return Ticket(send_decision(self._worker, self._ids(id), given, check_timeout(timeout), kw))
 
     def ticket(self, id: str, request_id: str) -> Ticket:
         """That ticket again, in any process. Raises `ConflictError` if there is none."""
@@ -221,12 +223,17 @@ class Sessions:
         as `after`, they begin at the start of the run that was under way or next when its message was sent.
         """
         place = source_of(after) if isinstance(after, Ticket) else after
+        if isinstance(after, Ticket) and not (isinstance(place, StoredTicket) and place.ids[0] == self._ids(id)[0]):
+            raise ValueError(f"after is a ticket, but not one for a stored run of conversation {id!r}")
         return Watch(self._worker, self._ids(id), place, check_timeout(timeout))
 
     def waiting(self, id: str) -> builtins.list[UserMessage]:
-        """The messages whose run has not begun, in the order in which they will be answered."""
+        """The accepted messages that are not yet in the history, in the order in which they will be answered."""
         jobs = in_order(self._backend.require("waiting").read_jobs(self._ids(id)[0]))
-        return [message for job in jobs if job.state == "waiting" and (message := body_of(job).message)]
+        if jobs and jobs[0].state == "running":  # a worker marks a job before it builds the agent and saves the message
+            saved = Loader(self._backend, *self._ids(id)).load()
+            jobs = [job for job in jobs if job.state == "waiting" or not saved.request(note_of(job).request_id)]
+        return [message for job in jobs if (message := body_of(job).message)]
 
     def abort(self, id: str) -> bool:
         """Abort the conversation's active run, in whichever process, or with no live worker. False if there is none."""
@@ -311,7 +318,7 @@ class Sessions:
         removed = store.expire_prefix(self._prefix, 0)
         while rows := store.list_page(self._prefix, _LONGEST_PAGE, None):  # those that are held, or have work
             for row in rows:
-                store.abort_job(row.session_id)
+                store.abort_job(row.session_id, every=True)
                 self.delete(row.session_id.removeprefix(self._prefix), timeout=timeout)
             removed += len(rows)
         return removed

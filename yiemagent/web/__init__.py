@@ -6,8 +6,7 @@ from typing import Any
 
 from .. import events
 from .._base.cancel import check_timeout
-from .._base.watched import cursor_of
-from ..events import Event
+from ..events import Event, cursor_of
 from . import ai_sdk
 from ._body import COMMENT, KEEP_ALIVE, Body, browser_json, with_heartbeats
 from ._shown import SHOWN as SHOWN

@@ -13,10 +13,9 @@ from itertools import chain
 from attrs import evolve, frozen
 
 from ... import events
-from ..._base.watched import cursor_of
 from ...api import Ticket, source_of, take_response
 from ...errors import AgentError, ApprovalPendingError
-from ...events import Event
+from ...events import Event, cursor_of
 from ...messages import AssistantMessage, AssistantMessageToolCall, Message
 from ...results import Response
 from ...sessions import Sessions
