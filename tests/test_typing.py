@@ -84,13 +84,13 @@ decisions = {"a": Approve({"euros": 1}, by=7), "b": Approve()}
 assert_type(resume_agent(agent, decisions, output_type=Wine).output, Wine)
 resume_agent(agent, {"a": True, "b": Deny("No.", by="ann"), "c": "Too dear."})
 """
-PAGES = ["README.md", "docs/tools.md", "docs/loop.md", "docs/long-conversations.md", "docs/tracing.md"]
+PAGES = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
 
 
 def test_a_checker_accepts_the_manual_and_infers_the_types_of_output_deps_and_tools(tmp_path):
     programs = {"program": PROGRAM, "forms": FORMS}
     for page in PAGES:
-        programs[f"page_{(ROOT / page).stem}".replace("-", "_")] = "\n".join(blocks(ROOT / page))
+        programs[f"page_{page.stem}".replace("-", "_")] = "\n".join(blocks(page))
     for name, code in programs.items():
         (tmp_path / f"{name}.py").write_text(code, encoding="utf-8")
     command = [sys.executable, "-m", "mypy", "--config-file=", "--strict", *map(str, tmp_path.glob("*.py"))]
