@@ -84,13 +84,17 @@ decisions = {"a": Approve({"euros": 1}, by=7), "b": Approve()}
 assert_type(resume_agent(agent, decisions, output_type=Wine).output, Wine)
 resume_agent(agent, {"a": True, "b": Deny("No.", by="ann"), "c": "Too dear."})
 """
+# What two pages leave to the reader. Django has no type hints of its own, so what comes from it is `Any`.
+READERS_OWN = "from typing import Any\nllm: Any\ntools: Any\nsave_complaint: Any\n"
+WITHOUT_HINTS = '# mypy: disable-error-code="import-untyped", allow-subclassing-any, allow-untyped-decorators\n'
+OPENINGS = {"front-ends.md": READERS_OWN, "django.md": WITHOUT_HINTS + READERS_OWN}
 PAGES = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
 
 
 def test_a_checker_accepts_the_manual_and_infers_the_types_of_output_deps_and_tools(tmp_path):
     programs = {"program": PROGRAM, "forms": FORMS}
     for page in PAGES:
-        programs[f"page_{page.stem}".replace("-", "_")] = "\n".join(blocks(page))
+        programs[f"page_{page.stem}".replace("-", "_")] = OPENINGS.get(page.name, "") + "\n".join(blocks(page))
     for name, code in programs.items():
         (tmp_path / f"{name}.py").write_text(code, encoding="utf-8")
     command = [sys.executable, "-m", "mypy", "--config-file=", "--strict", *map(str, tmp_path.glob("*.py"))]

@@ -1,6 +1,6 @@
 """Signing in to MCP servers, as each user or as the application."""
 
-from collections.abc import Callable, Iterable, MutableMapping
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 from uuid import UUID
@@ -11,7 +11,7 @@ from .._base.fork import importing
 from ..errors import describe
 from ..run import RunContext
 from ._oauth.clients import Settings
-from ._oauth.records import Records
+from ._oauth.records import Records, Storage
 from ._oauth.web import is_loopback
 from .protocol import call_error
 
@@ -35,7 +35,7 @@ class OAuth:
         redirect_uri: str | None = None,
         *,
         user: Callable[[RunContext], str | int | UUID] | None = None,
-        storage: MutableMapping[str, str] | None = None,
+        storage: Storage | None = None,
         open_url: Callable[..., str] | None = None,
         client_id: str | None = None,
         client_secret: str | None = None,

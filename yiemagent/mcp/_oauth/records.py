@@ -2,9 +2,9 @@
 
 import hashlib
 import time
-from collections.abc import Iterator, MutableMapping
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 from urllib.parse import quote
 
 import cattrs
@@ -94,13 +94,21 @@ def key_of(user: str | None, kind: str, *parts: object) -> str:
     return f"mcp-oauth:{owner}:{kind}:{digest(*parts)}"
 
 
+class Storage(Protocol):
+    """All that is asked of the application's mapping."""
+
+    def __getitem__(self, key: str, /) -> str: ...
+    def __setitem__(self, key: str, value: str, /) -> None: ...
+    def __delitem__(self, key: str, /) -> None: ...
+
+
 class Records:
     """The application's mapping. It is asked only to get, set and delete one key, and never under a lock.
 
     The application's own `client_secret` stays out of it, and is put back on reading. So a new one applies at once.
     """
 
-    def __init__(self, storage: MutableMapping[str, str], client_secret: str | None) -> None:
+    def __init__(self, storage: Storage, client_secret: str | None) -> None:
         self._storage = storage
         self._converter = cattrs.Converter(detailed_validation=False)
         read_client = self._converter.get_structure_hook(Client)
