@@ -159,10 +159,12 @@ class LLMServer:
                 if len(start) != 3 or not start[2].startswith("HTTP/"):
                     return
                 headers = {}
-                while header := lines.readline().decode("latin-1").strip():
+                while (header := lines.readline().decode("latin-1")).strip():
                     name, _, value = header.partition(":")
                     headers[name.lower()] = value.strip()
-                body = lines.read(int(headers.get("content-length", 0)))
+                body = lines.read(length := int(headers.get("content-length") or 0))
+                if not header or len(body) < length:  # the client was aborted part way through its request
+                    return
                 request = Request(start[0], start[1], headers, body, connection, port)
                 with self._lock:
                     step = self.script.pop(0) if len(self.script) > 1 else self.script[0]
