@@ -18,6 +18,7 @@ lint: $(VENV)/.installed-test
 	$(BIN)/mypy --strict yiemagent
 
 interop: $(VENV)/.installed-test
+	$(WITH_NATS) $(BIN)/python -m pytest -m slow
 	bash tests/interop/run.sh
 	bash tests/interop/ai_sdk/run.sh
 
@@ -38,5 +39,5 @@ $(VENV)/.installed: setup.cfg | $(BIN)/python
 	@touch $@
 
 $(VENV)/.installed-test: setup.cfg | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable '.[test]'
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile --editable '.[test]'
 	@touch $@ $(VENV)/.installed

@@ -1,8 +1,12 @@
 import os
+import signal
 
 import pytest
 
 from tests.support.postgres import postgres  # noqa: F401
+
+# A shell starts a background job with Ctrl-C ignored, and the programs that tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -9,6 +9,8 @@ import pytest
 from tests.support.docs import ROOT
 from tests.test_public_api import EXPORTED
 
+pytestmark = pytest.mark.no_cover  # these only read the source
+
 PACKAGE = ROOT / "yiemagent"
 # A module may import from its own layer and from those below it.
 LAYERS = [

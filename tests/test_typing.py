@@ -98,5 +98,6 @@ def test_a_checker_accepts_the_manual_and_infers_the_types_of_output_deps_and_to
     for name, code in programs.items():
         (tmp_path / f"{name}.py").write_text(code, encoding="utf-8")
     command = [sys.executable, "-m", "mypy", "--config-file=", "--strict", *map(str, tmp_path.glob("*.py"))]
+    command.append("--follow-imports=silent")  # as for an installed package; `make lint` checks the package itself
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout

@@ -15,7 +15,9 @@ from yiemagent.django import DjangoStore
 from yiemagent.sessions import MemoryStore, PostgresStore, SQLiteStore
 
 
-@pytest.fixture(params=["memory", "sqlite", "postgres", "django-sqlite", "django-postgres"])
+@pytest.fixture(
+    params=["memory", "sqlite", "postgres", "django-sqlite", pytest.param("django-postgres", marks=pytest.mark.slow)]
+)
 def store(request, tmp_path):
     if request.param.startswith("django"):
         made = django_store(request, tmp_path)

@@ -51,7 +51,8 @@ with sessions.open(f"warm-up {os.getpid()}") as warm:
 def chat(user, how):
     options = {"deps": user, "request_id": request.json.get("id")}
     if how == "stream":
-        return Response(sse(sessions.stream(user, request.json["text"], **options)), mimetype="text/event-stream")
+        events = sessions.stream(user, request.json["text"], wait=30, **options)  # as long as `open` waits
+        return Response(sse(events), mimetype="text/event-stream")
     if how == "stored":
         events = sessions.watch(user, after=sessions.prompt(user, request.json["text"], **options))
         body = sse(events, tool_details=True, heartbeat=1)

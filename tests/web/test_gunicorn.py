@@ -101,12 +101,12 @@ def gunicorn(tmp_path, *options, address=None, lease=30):
 @pytest.mark.parametrize(
     ("options", "database"),
     [
-        ("-k sync", "postgres"),
+        pytest.param("-k sync", "postgres", marks=pytest.mark.slow),
         ("-k sync --preload", "sqlite"),
-        ("-k gthread --threads 8", "sqlite"),
+        pytest.param("-k gthread --threads 8", "sqlite", marks=pytest.mark.slow),
         ("-k gthread --threads 8 --preload", "postgres"),
-        ("-k gevent", "postgres"),
-        ("-k gevent --preload", "sqlite"),
+        pytest.param("-k gevent", "postgres", marks=pytest.mark.slow),
+        pytest.param("-k gevent --preload", "sqlite", marks=pytest.mark.slow),
         ("-k gevent --preload", "postgres"),
     ],
 )
