@@ -1,12 +1,32 @@
-"""Measure yiemagent beside bare loops and six other libraries, then part by part. Linux only."""
+"""Measure yiemagent beside bare loops and six other libraries, then its stores, then part by part. Linux only."""
 
 import argparse
 
+from . import runs, stored, stores
 from .compare import compare
-from .parts import PARTS
+from .parts import PARTS, Rows
 from .venvs import OURS, PEERS
 
-EVERYTHING = [*OURS, "floor_httpclient", "floor_requests", *PEERS, "parts"]
+CONTENDERS = [*OURS, "floor_httpclient", "floor_requests", *PEERS]
+
+
+def print_rows(*parts: Rows) -> None:
+    print("\n| Figure | Value |\n|---|---|")
+    for part in parts:
+        for label, value in part:
+            print(f"| {label} | {value} |", flush=True)
+
+
+# Each takes the number of rounds.
+SECTIONS = {
+    "parts": lambda rounds: print_rows(*(part() for part in PARTS)),
+    "stored": stored.beside_peers,
+    "length": stored.at_any_length,
+    "load": lambda rounds: print_rows(stores.many_at_once(rounds)),
+    "list": lambda rounds: print_rows(stores.listing(rounds)),
+    "runs": lambda rounds: print_rows(runs.stored_runs(rounds)),
+}
+EVERYTHING = [*CONTENDERS, *SECTIONS]
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
@@ -14,11 +34,9 @@ if __name__ == "__main__":
     parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
     if unknown := set(args.names) - set(EVERYTHING):
-        parser.error(f"no such contender: {', '.join(unknown)}")
-    if contenders := [name for name in args.names if name != "parts"]:
+        parser.error(f"no such contender or section: {', '.join(unknown)}")
+    if contenders := [name for name in args.names if name in CONTENDERS]:
         compare(contenders, args.rounds)
-    if "parts" in args.names:
-        print("\n| Figure | Value |\n|---|---|")
-        for part in PARTS:
-            for label, value in part():
-                print(f"| {label} | {value} |", flush=True)
+    for name, section in SECTIONS.items():
+        if name in args.names:
+            section(args.rounds)

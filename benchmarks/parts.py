@@ -20,12 +20,9 @@ from examples.sommelier.broker import HOW_TO_INSTALL, find_nats_server, run_brok
 from yiemagent import (
     AgentTool,
     Limits,
-    OpenAIChat,
-    TextDeltaEvent,
     YiemAgent,
     ask_agent,
     prompt_agent,
-    stream_agent,
     take_response,
     tool,
 )
@@ -34,8 +31,8 @@ from yiemagent.nats import NatsConnection, NatsTransport, serve_tools
 from yiemagent.sessions import Sessions, SQLiteStore
 from yiemagent.testing import tool_call
 
-from .compare import stub
-from .contenders import add, make_tools
+from .contenders import bill, make_tools
+from .stub_llm import CUSTOMER
 from .venvs import python_of
 
 Rows = Iterator[tuple[str, str]]
@@ -61,9 +58,9 @@ def idle_agents() -> Rows:
     yield "10,000 idle agents, each with 50 tools and one exchange", f"{grown:.0f} MB, {threads} threads"
 
 
-def total(numbers: list[int]) -> int:
-    """Add integers."""
-    return sum(numbers)
+def add(a: int, b: int) -> int:
+    """Add two integers."""
+    return a + b
 
 
 def _turns(called: AgentTool, arguments: dict[str, Any]) -> str:
@@ -83,21 +80,10 @@ def _turns(called: AgentTool, arguments: dict[str, Any]) -> str:
 
 def tool_calls() -> Rows:
     yield "A turn and its tool call, in-process model, scalar arguments", _turns(tool(add), {"a": 1, "b": 2})
-    yield "The same with a list, which jsonschema checks", _turns(tool(total), {"numbers": [1, 2]})
+    yield "The same with a list and a record", _turns(tool(bill), {"prices": [1, 2, 3], "customer": CUSTOMER})
     code = "import time, requests, yiemagent; t = time.time(); import jsonschema, cattrs; print(time.time() - t)"
     seconds = median(float(subprocess.check_output([python_of("yiem"), "-I", "-c", code])) for _ in range(9))
     yield "Loading jsonschema and cattrs, once", f"{seconds * 1e3:.0f} ms"
-
-
-def streaming() -> Rows:
-    with stub() as url, OpenAIChat("stub", base_url=url) as llm:
-        costs = []
-        for number in range(7):
-            started = time.process_time()
-            events = stream_agent(YiemAgent(llm), f"RUN:s{number}:0:words;")
-            tokens = sum(isinstance(event, TextDeltaEvent) for event in events)
-            costs.append((time.process_time() - started) / tokens)
-    yield "CPU for a streamed token", f"{median(costs) * 1e6:.0f} µs"
 
 
 def stdio() -> Rows:
@@ -119,7 +105,7 @@ def _wait(seconds: float) -> None:
 
 def _serve(url: str, ready: Any) -> None:
     with NatsConnection(url) as connection:
-        service = serve_tools(connection, "bench", [*make_tools(199), _wait], max_workers=8, max_queued=64)
+        service = serve_tools(connection, "bench", [*make_tools(198), add, _wait], max_workers=8, max_queued=64)
         ready.set()
         service.wait()
 
@@ -180,4 +166,4 @@ def sessions() -> Rows:
             yield f"A SQLite session of {length:,} messages", f"open and close {opening:.1f} ms, save {saving:.2f} ms"
 
 
-PARTS = (idle_agents, tool_calls, streaming, stdio, nats, sessions)
+PARTS = (idle_agents, tool_calls, stdio, nats, sessions)

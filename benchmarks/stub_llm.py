@@ -1,6 +1,6 @@
 """Scripted OpenAI-compatible chat server on loopback. Prints its port, then serves.
 
-The prompt carries the script, `RUN:<id>:<tool steps>:<mode>;`. In mode `words` the answer is streamed as 2,000
+The prompt carries the script, `RUN:<id>:<tool steps>:<mode>;`. In mode `words` the answer is streamed as 1,000
 chunks. `GET /<id>` reports what that run did.
 """
 
@@ -13,7 +13,8 @@ import time
 from typing import Any
 
 MARK = re.compile(rb"RUN:(\w+):(\d+):(\w+);")
-WORDS = 2000
+WORDS = 1000
+CUSTOMER = {"name": "Ann Lee", "is_member": True}
 USAGE = {"prompt_tokens": 10, "completion_tokens": 5, "total_tokens": 15}
 RUNS: dict[str, dict[str, Any]] = {}
 
@@ -24,10 +25,10 @@ def script(body: bytes) -> dict[str, Any]:
     run_id, steps, mode = (part.decode() for part in marks[-1])
     run = RUNS.setdefault(run_id, {"requests": 0, "results": 0, "mixed": False})
     k = run["requests"]
-    run.update(requests=k + 1, bytes=len(body), mixed=run["mixed"] or len(set(marks)) > 1)
+    run.update(requests=k + 1, messages=body.count(b'"role"'), mixed=run["mixed"] or len(set(marks)) > 1)
     run["results"] += k > 0 and body.rfind(b"%d" % (87_000_000 + k - 1)) >= 0
     if k < int(steps):
-        name, args = "add", f'{{"a": {k}, "b": 87000000}}'
+        name, args = "bill", json.dumps({"prices": [k, 80_000_000, 7_000_000], "customer": CUSTOMER})
     elif b'"final_answer"' in body:
         name, args = "final_answer", f'{{"answer": "done-{run_id}"}}'
     else:

@@ -24,6 +24,9 @@ PACKAGES = {
     "floor_requests": ["requests"],
     **PEERS,
     "mcp_sdk": ["mcp"],
+    # What these two need to store a conversation is kept apart, so that it does not count towards their size.
+    "agno_sqlite": [*PEERS["agno"], "sqlalchemy", "greenlet", "aiosqlite"],
+    "langchain_sqlite": [*PEERS["langchain"], "langgraph-checkpoint-sqlite"],
 }
 
 

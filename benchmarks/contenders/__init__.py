@@ -1,24 +1,33 @@
-"""Each contender has `build(base_url, tools) -> New`; `New()` opens a conversation and returns `Ask`."""
+"""Each contender has `build(base_url, tools) -> New`; `New()` opens a conversation and returns `Ask`.
+
+Those that can stream also have `build_streaming(base_url) -> Stream`, which collects an answer's pieces of text.
+"""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
 Tool = Callable[..., object]
 Ask = Callable[[str], str]
 New = Callable[[], Ask]
+Stream = Callable[[str], list[str]]
 SYSTEM = "Use the tools."
 LIMIT = 5000  # lifts each peer's default step cap
 
 
-def add(a: int, b: int) -> int:
-    """Add two integers.
+@dataclass
+class Customer:
+    name: str
+    is_member: bool
+
+
+def bill(prices: list[int], customer: Customer) -> int:
+    """Add up a customer's bill.
 
     Args:
-        a: First number.
-        b: Second number.
+        prices: The price of each item, in cents.
+        customer: Who pays.
     """
-    if a < 0:
-        raise ValueError("a must not be negative")
-    return a + b
+    return sum(prices)
 
 
 def _filler(index: int) -> Tool:
@@ -37,4 +46,4 @@ def _filler(index: int) -> Tool:
 
 
 def make_tools(count: int) -> list[Tool]:
-    return [add, *map(_filler, range(count - 1))]
+    return [bill, *map(_filler, range(count - 1))]

@@ -4,16 +4,18 @@ import json
 from collections.abc import Callable
 from typing import Any
 
-from . import SYSTEM, Ask, Tool
+from . import SYSTEM, Ask, Customer, Tool
 
-TYPES = {int: "integer", str: "string", bool: "boolean"}
+SCHEMAS: dict[object, dict[str, Any]] = {int: {"type": "integer"}, str: {"type": "string"}, bool: {"type": "boolean"}}
+SCHEMAS[list[int]] = {"type": "array", "items": SCHEMAS[int]}
+SCHEMAS[Customer] = {"type": "object", "properties": {"name": SCHEMAS[str], "is_member": SCHEMAS[bool]}}
 HEADERS = {"Authorization": "Bearer stub", "Content-Type": "application/json"}
 
 
 def schema(tool: Tool) -> dict[str, Any]:
     summary, _, args = (tool.__doc__ or "").partition("Args:")
     docs = dict(line.strip().split(": ") for line in args.strip().splitlines())
-    props = {name: {"type": TYPES[tool.__annotations__[name]], "description": doc} for name, doc in docs.items()}
+    props = {name: {**SCHEMAS[tool.__annotations__[name]], "description": doc} for name, doc in docs.items()}
     params = {"type": "object", "properties": props, "required": list(props)}
     return {
         "type": "function",

@@ -1,8 +1,10 @@
+import asyncio
+
 from openai import AsyncOpenAI
 from strands import Agent, tool
 from strands.models.openai import OpenAIModel
 
-from . import SYSTEM, Ask, New, Tool
+from . import SYSTEM, Ask, New, Stream, Tool
 
 clients = []  # kept, as a collected one would try to close its sockets on a loop that has ended
 
@@ -17,3 +19,14 @@ def build(url: str, tools: list[Tool]) -> New:
         return lambda prompt: str(agent(prompt)).strip()
 
     return new
+
+
+def build_streaming(url: str) -> Stream:
+    model = OpenAIModel(client=AsyncOpenAI(base_url=url, api_key="stub"), model_id="stub")
+    loop = asyncio.new_event_loop()
+
+    async def stream(prompt: str) -> list[str]:
+        agent = Agent(model=model, system_prompt=SYSTEM, callback_handler=None)
+        return [event["data"] async for event in agent.stream_async(prompt) if "data" in event]
+
+    return lambda prompt: loop.run_until_complete(stream(prompt))
