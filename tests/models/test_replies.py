@@ -395,7 +395,7 @@ def test_a_stream_that_is_both_blocking_and_async_is_read():
     ],
     ids=["thoughts", "braces"],
 )
-@pytest.mark.no_cover  # tracing makes this several times slower
+@pytest.mark.slow
 def test_a_model_that_loops_costs_no_more_than_its_length(looping):
     started = time.process_time()
     assert read(looping()).ran == []
@@ -577,7 +577,7 @@ def damage(value, chance):
     return value
 
 
-@pytest.mark.no_cover  # tracing makes this several times slower
+@pytest.mark.slow
 def test_no_damage_to_a_real_reply_or_stream_raises_anything_but_llm_error():
     chance = random.Random(3)
     replies = [case["reply"] for case in cases("replies")]
