@@ -42,8 +42,8 @@ class Site:
             response.raise_for_status()
             return read([response.content])[-1]["response"] if how in ("stream", "stored") else response.json()
 
-    def library_threads(self):
-        """In each of the four workers."""
+    def count_our_threads(self):
+        """How many of yiemagent's threads run in each of the four workers. It waits until all four answer."""
         seen, deadline = {}, time.monotonic() + 60
         with ThreadPoolExecutor(8) as pool:
             while time.monotonic() < deadline:
@@ -120,13 +120,13 @@ def test_fifty_users_chat_at_once_and_double_click(tmp_path, request, options, d
                 text = f"{user}.{turn}"
                 assert site.post(user, how, text=text, id=text)["text"] == f"{user} noted {text} in exchange {turn}"
 
-        assert site.library_threads() == [0] * 4
+        assert site.count_our_threads() == [0] * 4
         # The app's pool grows to four connections. A preloaded worker opens SQLite's three files on first use.
         resting = [count + (4 if address else 3 if "preload" in options else 0) for count in site.held()]
         list(pool.map(chat, range(100)))
         assert sorted(site.effects) == sorted(f"u{user}.{turn}" for user in range(50) for turn in (1, 2, 3, 4))
         assert {len(site.sessions.history(f"u{user}")) for user in range(50)} == {16}
-        until(lambda: site.library_threads() == [0] * 4)
+        until(lambda: site.count_our_threads() == [0] * 4)
         until(lambda: all(now <= before for now, before in zip(site.held(), resting, strict=True)))
 
 

@@ -25,7 +25,7 @@ http {{
 def test_a_tool_that_is_silent_for_three_read_timeouts_streams_its_progress_and_its_answer(tmp_path):
     port, configuration = free_port(), tmp_path / "nginx.conf"
     with gunicorn(tmp_path, "--preload") as site:
-        site.library_threads()  # so that the workers are up
+        site.count_our_threads()  # this returns once all the workers are up
         configuration.write_text(CONFIGURATION.format(folder=tmp_path, port=port, upstream=site.url))
         with (
             serving(port, "nginx", "-e", "stderr", "-c", configuration),

@@ -9,7 +9,7 @@ the ordinary loop on its own thread. It differs from `ask_agent` in four ways, w
   run has come. So a worker that finds a job already running just repeats that request, and the loop goes on from the
   last saved step, as it does for any repeat. That is a *takeover*.
 - Between turns, it takes further prompts from the store, and leaves off if its `Sessions` is being closed.
-- An abort ends it with the text so far as its answer.
+- It looks for an abort before each tool call, and an abort ends it with the text so far as its answer.
 - At the end the job is marked as done, in one write with the last event. If the end was the worker's fault and not the
   message's (a lost lease, a store that is away, an interrupt), the job stays running, for another worker.
 
@@ -241,7 +241,7 @@ class StoredRun:
         if isinstance(error, StoreError):
             return not isinstance(error, UnreadableError)
         if self._state is not None and self._state.conversation.state.first_response(self._state.given.request_id):
-            return True  # it came while the answer was being saved, and a message must not have both
+            return True  # the error came while the answer was being saved, so the next worker is to deliver that
         return isinstance(error, _HandedOverError) or _is_interrupt(error) or self._lease.is_closed
 
 

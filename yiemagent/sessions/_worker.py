@@ -57,7 +57,7 @@ class Worker:
         return guarded(work, leave)
 
     def _run_jobs(self, stored_id: str) -> bool:
-        """Each job gets a lease of its own, as a lease serves one agent, and each job has its own."""
+        """Each job is run by a new agent, and so under a new lease."""
         had_lease = False
         while not self.setup.closing.is_set():
             lease = self.new_lease((stored_id, stored_id), CancelScope())
