@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 # Empty where nats-server cannot be had: the script has then said how to install it.
 WITH_NATS = NATS_SERVER="$$(bash scripts/nats-server.sh || true)"
 
-.PHONY: demo test lint interop bench soak
+.PHONY: demo test lint reference interop bench soak
 
 demo: $(VENV)/.installed
 	@$(WITH_NATS) $(BIN)/python -m examples.sommelier
@@ -16,6 +16,9 @@ lint: $(VENV)/.installed-test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict yiemagent
+
+reference: $(VENV)/.installed-test
+	$(BIN)/python -m scripts.reference
 
 interop: $(VENV)/.installed-test
 	$(WITH_NATS) $(BIN)/python -m pytest -m slow
