@@ -8,7 +8,8 @@ from tests.support.agents import Gate, add, roles
 from yiemagent import AgentToolResult, Event, RunContext, YiemAgent, stream_agent, tool
 from yiemagent.sessions import MemoryStore, Sessions
 from yiemagent.testing import ScriptedModel, tool_call
-from yiemagent.web import SHOWN, sse
+from yiemagent.web import sse
+from yiemagent.web._shown import SHOWN
 
 
 def read(body):

@@ -17,7 +17,13 @@ __all__ = ["DjangoStore", "streaming_response", "thread_scope"]
 
 
 def thread_scope() -> AbstractContextManager[None]:
-    """For `YiemAgent(thread_scope=...)`: carries the sender's language and time zone, and closes ORM connections."""
+    """Prepares the library's threads for Django. Pass the function itself: `YiemAgent(..., thread_scope=thread_scope)`.
+
+    It returns a context manager that activates the language and time zone of the thread that called it. At its end it
+    closes the ORM connections of the thread that entered it, except those inside `atomic()`. A stored run has no
+    sender's thread, and so gets the project's default language and time zone. It works without the app in
+    `INSTALLED_APPS`.
+    """
     return _scope(translation.get_language(), timezone.get_current_timezone())
 
 

@@ -10,10 +10,19 @@ aliases_in_use: set[str] = set()  # so that the admin finds the conversations wi
 
 
 class DjangoStore(ExtendedSQLStore):
-    """Conversations in the PostgreSQL or SQLite database that `DATABASES` has under `using`.
+    """A store for `Sessions` that keeps conversations in a Django project's own database.
 
-    The migrations of "yiemagent.django" make its tables. It has connections of its own, so its writes are no part of
-    a view's transaction. Building one reads no setting and opens nothing.
+    `using` is an alias in `DATABASES`, on PostgreSQL or SQLite. To make the tables, put `"yiemagent.django"` in
+    `INSTALLED_APPS` and run `manage.py migrate`. Building a store reads no setting and opens nothing, so that may be
+    done at import.
+
+    It has connections of its own, so what it writes stays when a view's transaction rolls back. In Django's tests it
+    follows the test database, and keeps nothing from one test to the next.
+
+    Its methods are those of `Store` and `ExtendedStore`, and `Sessions` calls them for you. They raise `StoreError` if
+    the alias is unknown, is another kind of database, cannot be reached or lacks the tables. They also do so inside a
+    transaction on the same SQLite database, where the two would wait for each other: there, give the store an alias of
+    its own.
     """
 
     def __init__(self, using: str = "default") -> None:
@@ -28,6 +37,7 @@ class DjangoStore(ExtendedSQLStore):
         return f"DjangoStore({self._using!r})"
 
     def close(self) -> None:
+        """Close this process's connections for the alias, which all its stores share. A later call connects again."""
         alias_named(self._using).disconnect()
 
     def _execute(self, *statements: str, durable: bool = True, **values: Any) -> list[Result]:

@@ -18,9 +18,14 @@ _HEADERS = {
 def streaming_response(
     request: HttpRequest, body: Iterable[bytes | str], headers: Mapping[str, str] | None = None
 ) -> StreamingHttpResponse:
-    """Send a body such as `sse(...)` piece by piece, and close it when it ends or the client has gone.
+    """Return a response that sends each piece of `body` as it comes, under WSGI and ASGI alike.
 
-    `headers` are added to those of an event stream, or replace them.
+    - `request` is the view's request, which shows whether the server is WSGI or ASGI.
+    - `body` is a blocking iterator of bytes or strings, such as `sse(...)` or `ai_sdk.post(...)` returns. It is read on
+      the request's thread after the view has returned, and closed when it ends or the client has gone.
+    - `headers` are added to those of an event stream, or replace them.
+
+    When the stream begins, the view's database connections are closed, so that an open stream holds none.
     """
     if isinstance(body, str | bytes) or not isinstance(body, Iterable):
         raise TypeError(f"body is an iterator of pieces, such as sse(sessions.watch(id)), not {type(body).__name__}")

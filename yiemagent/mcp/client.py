@@ -48,6 +48,7 @@ class _Closing:
     """A context manager that calls `close` at its end."""
 
     def close(self) -> None:
+        """Release what this holds. Here that is nothing; a subclass that holds something closes it."""
         pass
 
     def __enter__(self) -> Self:
@@ -76,14 +77,25 @@ class NegotiatingTransport(BuiltInTransport):
 
 
 class MCPClient(_Closing):
-    """The tools of one MCP server. Any number of threads and agents can share a client.
+    """The tools of one MCP server. Give it to an agent as `mcp_server=`, or call the tools yourself.
 
-    `transport(method, params)` returns the JSON-RPC reply as a dict, and is called on the caller's thread.
-    `prefix` goes before each tool's name. `include` names the only tools to use, as the server spells them.
+    It connects on first use, and any number of threads and agents can share it. A `with` block closes it at its end.
 
-    `needs_approval` is a bool, or a function that gets each `AgentTool` as it is listed. If that raises, the tool needs
-    approval. `on_elicit(question)` gets the server's `Elicitation` on a thread of its own, and returns the values, or
-    None to decline. If it raises, the call fails.
+    - `transport` is a `StdioTransport`, an `HttpTransport` or a `NatsTransport`. It may also be your own function of
+      `(method, params)` that returns the JSON-RPC reply as a dict. That is called on the requesting thread, gets `run`
+      if it declares it, and keeps its own timeout. If it raises, the request fails with `MCPError`.
+    - `prefix` goes before each tool's name: with `"shop"`, `echo` becomes `shop_echo`.
+    - `include` names the only tools to list and call, as the server spells them.
+    - `needs_approval` says whether an agent's calls wait for a decision. It is a bool for all the tools, or a function
+      that gets each `AgentTool` on the thread that lists them. If the function raises, that is logged and the tool
+      needs approval.
+    - `on_elicit(question)` answers an `Elicitation`, which is a question that the server asks in the middle of a call.
+      It returns a dict of the form's values, `{}` to agree to visit a URL, or None to decline. It runs on a thread of
+      its own, and gets `run` if it declares it. If it raises, or the values do not fit the form, the call fails with
+      `MCPError`. Without it, servers are told not to ask.
+
+    Each method that asks the server takes `run`, a `RunContext`. Its `deps` tell the transport who the user is, and
+    `run.signal.abort()` ends the wait with `AbortedError`.
     """
 
     def __init__(
@@ -120,7 +132,11 @@ class MCPClient(_Closing):
         self._tools: WeakValueDictionary[tuple[str, str], AgentTool] = WeakValueDictionary()
 
     def list_tools(self, *, refresh: bool = False, run: RunContext | None = None) -> list[AgentTool]:
-        """The server's tools, under names that providers accept. The list is cached; `refresh` asks again."""
+        """Return the server's tools, under names that model providers accept.
+
+        The list is cached until the server announces a change, or for as long as the server allows, which by default is
+        five minutes. `refresh=True` asks again now. It raises `MCPError` if the tools cannot be listed.
+        """
         listing, error = listing_of(self, run or RunContext(), "refreshed" if refresh else "current")
         if error:
             raise copy(error) from error.__cause__  # several threads may share this failure
@@ -134,10 +150,14 @@ class MCPClient(_Closing):
         on_progress: SinksLike = None,
         run: RunContext | None = None,
     ) -> AgentToolResult:
-        """Call a tool by the server's name for it, or by the one that `list_tools` gave it.
+        """Call one tool, and return its result. This never asks for approval.
 
-        The result's `details` are the `structuredContent`. A failure of the tool sets `is_error`; any other raises
-        `MCPError`. `on_progress`, a function or a list of them, is called on this thread; what it raises is logged.
+        `name` is the server's name for the tool, or the one that `list_tools` gave it. The server checks `arguments`.
+        `on_progress` is a function, or a list of them, that gets each report as a dict with `progress` and perhaps
+        `total` and `message`. It is called on this thread, and what it raises is logged.
+
+        The result's `details` are the server's `structuredContent`. If the tool itself failed, the result has
+        `is_error` set. Any other failure, a timeout included, raises `MCPError`.
         """
         if not isinstance(name, str):
             raise TypeError(f"call_tool takes a tool's name, not {type(name).__name__}")
@@ -151,7 +171,10 @@ class MCPClient(_Closing):
         return self._call(name, to_jsonable(arguments or {}), promised, run)
 
     def instructions(self, run: RunContext | None = None) -> str | None:
-        """What the server says about how to use it, if anything. The model sees this only if you pass it on."""
+        """Return the server's own advice on how to use it, or None if it gives none.
+
+        The model sees this only if you add it to your prompt. It raises `MCPError` if the server cannot be asked.
+        """
         try:
             text = self.request(PROBE, run=run).get("instructions")
         except MCPError as error:
@@ -161,11 +184,15 @@ class MCPClient(_Closing):
         return text if isinstance(text, str) else None
 
     def request(self, method: str, params: Mapping[str, Any] | None = None, *, run: RunContext | None = None) -> Json:
-        """Send any request, such as "resources/read", and return its `result` as it came."""
+        """Send any MCP request, such as `"resources/read"`, and return its `result` as it came.
+
+        It raises `MCPError` if the server cannot be reached or answers with an error, whose `code` and `data` the
+        exception then has.
+        """
         return self._request(self._send, method, to_jsonable(params or {}), run or RunContext())
 
     def close(self) -> None:
-        """Close the transport, if it can be closed."""
+        """Close the transport, if it has a `close` method. That affects every client which shares the transport."""
         if close := getattr(self._transport, "close", None):
             close()
 

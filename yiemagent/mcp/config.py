@@ -32,10 +32,17 @@ _LAST_COMMA = re.compile(_STRING + r"|,(?=\s*[\]}])", re.DOTALL)
 
 
 def clients_from_config(path_or_dict: str | os.PathLike[str] | Mapping[str, Any], **options: Any) -> list[MCPClient]:
-    """A client for each enabled server under `mcpServers` or `servers`, with its name as its prefix. None is started.
+    """Return an `MCPClient` for each enabled server in a desktop client's configuration.
 
-    `options` are those of `MCPClient` and of the two transports, and each goes to all that take it. `${VAR}` is read
-    from the environment. A mistake raises `ValueError`, which names the entry and the cause.
+    `path_or_dict` is the path of a JSON file, or its content as a dict, with the servers under `mcpServers` or
+    `servers`. Each server's name becomes its client's `prefix`, and `${VAR}` is read from the environment. Nothing
+    starts until it is used, but a configuration does run commands, so load only one that you trust.
+
+    `options` are the keywords of `MCPClient` (except `prefix`), `StdioTransport` and `HttpTransport`. Each goes to
+    every server that takes it, and where an entry has the same setting, the entry's wins.
+
+    A mistake in the configuration raises `ValueError`, which names the entry and the cause. A file that cannot be
+    opened raises `OSError`, and an unknown option `TypeError`.
     """
     known = sorted({*_CLIENT_OPTIONS, *_STDIO_OPTIONS, *_HTTP_OPTIONS})
     if unknown := sorted(options.keys() - set(known)):

@@ -7,10 +7,13 @@ from attrs import frozen
 
 @frozen
 class Elicitation:
-    """What `on_elicit` gets. All of it is the server's own text, so escape it before you show it.
+    """A question that an MCP server asks the user in the middle of a call. `MCPClient(on_elicit=...)` gets it.
 
-    For a form, `schema` is the JSON Schema of the values that the server wants, and `url` is None. Otherwise `schema`
-    is None, and the server asks the user to visit `url`.
+    All of it is the server's own text, so escape it before you show it.
+
+    - `message` says what the server wants, and why.
+    - `schema` is the JSON Schema of a form's values, or None if the question is not a form.
+    - `url` is the http or https address that the user is asked to visit, or None if the question is a form.
     """
 
     message: str

@@ -4,9 +4,13 @@ from ..errors import MCPError
 
 
 class AuthorizationRequired(MCPError):
-    """The user has to sign in to a server. Send their browser to `url`.
+    """The user has to sign in to an MCP server.
 
-    The message leaves `url` out, because the model and the log read the message.
+    Send their browser to `url`, and call `OAuth.complete` when it comes back. The message leaves `url` out, because the
+    model and the log read the message.
+
+    The methods of `MCPClient` raise this error. In a run it arrives as the `error` of an `ErrorEvent`, and the run goes
+    on.
     """
 
     def __init__(self, message: str = "", *, url: str = "") -> None:

@@ -47,17 +47,21 @@ class _Identity:
 
 
 class HttpTransport(NegotiatingTransport):
-    """Connects on first use. `timeout` bounds each request whole.
+    """The MCP server at `url`, by Streamable HTTP. Give it to an `MCPClient`, or to an agent as `mcp_server=`.
 
-    `era` says which kind of server it is, to save finding that out: "modern" for MCP 2026-07-28, or "legacy" for the
-    older versions, which open with a handshake.
+    It connects on first use, and any number of threads can share it. A `with` block closes it at its end.
 
-    `headers` is a dict, or a function of the `RunContext` that returns one. The function is called on the caller's
-    thread before each turn and each request, and once more after a 401; if it raises, nothing is sent. Each distinct
-    set of headers has its own session and its own list of tools.
-
-    `auth`, `verify` and `cert` are as in requests. `auth` also takes an `OAuth`, and then each of its users has their
-    own session and list too.
+    - `headers` go with each request. They are a dict, or a function of the `RunContext` that returns one. The function
+      is called on the requesting thread before each turn and each request, and once more after a 401. If it raises,
+      nothing is sent and the request fails with `MCPError`. Each distinct set of headers has its own session and its
+      own list of tools.
+    - `timeout` is the most seconds for one request, from connecting to its last byte. None lifts the limit.
+    - `era` saves finding out which kind of server it is: `"modern"` for MCP 2026-07-28, or `"legacy"` for the older
+      versions, which open with a handshake.
+    - `auth` is an `OAuth`, each of whose users has their own session and list of tools. It may also be what requests
+      takes: a `(user, password)` pair or an auth object.
+    - `verify` is the path of the certificate authorities to trust, True for the usual ones, or False to check nothing.
+    - `cert` is a client certificate: the path of one PEM file, or a pair of paths for the certificate and its key.
     """
 
     def __init__(
@@ -86,6 +90,10 @@ class HttpTransport(NegotiatingTransport):
         return f"<HttpTransport {self._address.name}>"
 
     def __call__(self, method: str, params: Mapping[str, Any] | None = None, run: RunContext | None = None) -> Json:
+        """Send one JSON-RPC request, and return the whole reply as a dict, even if that holds an `error`.
+
+        `MCPClient` calls this for you. It raises `MCPError` if no reply comes, and `AbortedError` if `run` is aborted.
+        """
         run, params = run or RunContext(), dict(params or {})
         identity = self._identity_of(run)
         try:

@@ -20,14 +20,25 @@ if TYPE_CHECKING:
 
 
 class OAuth:
-    """MCP's authorization, to give as `HttpTransport(url, auth=...)`. One can serve many servers, users and threads.
+    """Signs in to MCP servers, as each user or as the application. Give it as `HttpTransport(url, auth=...)`.
 
-    `redirect_uri` is where the browser comes back to. Without it, `client_id` and `client_secret` sign in the
-    application itself. `user(run)` names whose tokens to use; it is called before each turn and each request, and if it
-    raises, nothing is sent. `storage` keeps the tokens, and must be shared by all workers.
+    One can serve many servers, users and threads. It needs the extra `oauth`, and raises `ImportError` without that.
 
-    `open_url(url)` takes a browser through the sign-in and returns the URL that it came back to. It is called on the
-    requesting thread. Without it, a user who has not signed in gets `AuthorizationRequired`.
+    - `redirect_uri` is where the browser comes back to: an https URL, or one on localhost. Without it, `client_id` and
+      `client_secret` sign in the application itself, by client credentials.
+    - `user(run)` returns whose tokens to use, as a string, an integer or a UUID. It is called on the requesting thread,
+      before each turn and each request. If it raises, nothing is sent and the request fails with `MCPError`. Without
+      it, everybody shares one sign-in.
+    - `storage` keeps the tokens, in the clear. It is a mutable mapping of strings, by default a dict, and all the
+      workers of a web app must share it. It is asked to get, set or delete one key, from any thread. If it raises, the
+      request fails with `MCPError`.
+    - `open_url(url)` is for scripts. It takes a browser through the sign-in, and returns the URL that the browser came
+      back to. It is called on the requesting thread, with no timeout, and if it raises, the request fails with
+      `MCPError`. Without it, a user who has not signed in gets `AuthorizationRequired`.
+    - `client_id` and `client_secret` are those of a client that you have registered with the authorization server.
+    - `client_metadata_url` is the https URL of your client metadata document, for servers that take one. With neither
+      this nor a `client_id`, a client is registered for you.
+    - `scope` is a string such as `"read write"`, or a list. It is asked for beside the scopes that the server names.
     """
 
     def __init__(
@@ -59,9 +70,13 @@ class OAuth:
         return f"<OAuth {self._authorizer.settings.redirect_uri or 'client credentials'}>"
 
     def complete(self, callback_url: str, *, user: str | int | UUID | None = None) -> None:
-        """Finish a sign-in, in any worker. `user` is whoever your own login says that this browser is.
+        """Finish a sign-in and store its tokens. Call it in the view at `redirect_uri`, in any worker.
 
-        Raises `MCPError` if the state is unknown, used, old or another user's, or if access was not granted.
+        `callback_url` is the URL that the browser asked for, with its query. `user` is whoever your own login says that
+        this browser is; never take it from the URL. Give it exactly when this `OAuth` has a `user` function.
+
+        It raises `MCPError` if the sign-in is unknown, already finished, over 15 minutes old or another user's, if
+        access was not granted, or if the authorization server cannot be reached.
         """
         if not isinstance(callback_url, str):
             raise TypeError(f"complete takes the callback's whole URL, not {type(callback_url).__name__}")

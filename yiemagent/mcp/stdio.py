@@ -59,11 +59,17 @@ class _Connections:
 
 
 class StdioTransport(NegotiatingTransport):
-    """Starts `command_list` on first use, and again if it dies or hangs. Each process starts a server of its own.
+    """An MCP server that runs as a child process. Give it to an `MCPClient`, or to an agent as `mcp_server=`.
 
-    The server inherits only a few variables such as PATH and HOME; `env` adds to them. `timeout` bounds each request,
-    the server's start included. `era` says which kind of server it is, to save finding that out: "modern" for
-    MCP 2026-07-28, or "legacy" for the older versions, which open with a handshake.
+    The server starts on first use, and again if it dies or hangs. Threads share one server, and each process starts its
+    own. A `with` block closes it at its end.
+
+    - `command_list` is the program and its arguments, such as `["uvx", "mcp-server-time"]`. No shell is used.
+    - `env` adds to the server's environment, which inherits only a few variables such as `PATH` and `HOME`.
+    - `cwd` is the folder in which the server starts.
+    - `timeout` is the most seconds for one request, the server's start included. None lifts the limit.
+    - `era` saves finding out which kind of server it is: `"modern"` for MCP 2026-07-28, or `"legacy"` for the older
+      versions, which open with a handshake.
     """
 
     def __init__(
@@ -85,6 +91,10 @@ class StdioTransport(NegotiatingTransport):
         return f"<StdioTransport {self._launch.name}>"
 
     def __call__(self, method: str, params: Mapping[str, Any] | None = None, run: RunContext | None = None) -> Json:
+        """Send one JSON-RPC request, and return the whole reply as a dict, even if that holds an `error`.
+
+        `MCPClient` calls this for you. It raises `MCPError` if no reply comes, and `AbortedError` if `run` is aborted.
+        """
         run, params, connections = run or RunContext(), dict(params or {}), self._connections.get()
         scope = CancelScope(self.timeout, run.signal)
         raise_if_aborted(run.signal)

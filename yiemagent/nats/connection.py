@@ -57,10 +57,17 @@ def _close_when_dropped(bridges: PerProcess[ThreadBridge]) -> None:
 
 
 class NatsConnection:
-    """A connection to NATS that any thread may use. It connects on first use, and again after a loss or a fork.
+    """A connection to NATS for blocking code. Make one for the process, and share it among threads.
 
-    `url` is one URL or a list. `nats_options` are those of nats-py's `connect()`: `user`, `password`, `token`, `tls`,
-    `user_credentials` and so on. No message is held back for later: while the broker is away, sending fails.
+    It connects on first use, and again after a loss or a fork. No message is held back for later: while the broker is
+    away, sending raises `NatsError`. A `with` block closes it at its end.
+
+    - `url` is one URL such as `"nats://host:4222"`, or a list of them.
+    - `nats_options` are those of nats-py's `connect()`, such as `user`, `password`, `token`, `tls` and
+      `user_credentials`. Its event callbacks, such as `error_cb`, are refused: the `yiemagent` logger has those events.
+
+    A message's `data` is bytes, a string (sent as UTF-8), or a dict or list (sent as JSON). A `subject` with a
+    wildcard, white space or an empty part raises `ValueError`.
     """
 
     def __init__(self, url: str | Iterable[str], **nats_options: Any) -> None:
@@ -70,7 +77,11 @@ class NatsConnection:
         weakref.finalize(self, _close_when_dropped, self._bridges).atexit = False
 
     def publish(self, subject: str, data: Body = b"", *, timeout: float | None = 10) -> None:
-        """Send a message, and wait until the broker has it. A string goes as UTF-8, a dict or list as JSON."""
+        """Send a message that needs no reply, and wait until the broker has it.
+
+        It raises `NatsError` if the broker is away or refuses the message, and `AgentTimeoutError` after `timeout`
+        seconds.
+        """
         bridge, subject, body = bridge_of(self), check_subject(subject), as_bytes(data)
         pending = PendingWork(CancelScope(check_timeout(timeout)))
 
@@ -86,7 +97,12 @@ class NatsConnection:
     def request(
         self, subject: str, data: Body = b"", *, timeout: float | None = 60, run: RunContext | None = None
     ) -> bytes:
-        """Send a request and return the reply. An abort of `run` ends the wait, and signals the handler."""
+        """Send a request, and return the reply's bytes. A request that may have run is never sent again.
+
+        It raises `NatsError` if nobody serves the subject, the server is full, its handler raised or the broker is
+        away, and `AgentTimeoutError` after `timeout` seconds. If `run` is aborted, it raises `AbortedError`, and the
+        handler's own signal is set.
+        """
         pending = PendingWork(CancelScope(check_timeout(timeout), run.signal if run else None))
         return send_request(bridge_of(self), check_subject(subject), as_bytes(data), pending)
 
@@ -99,10 +115,17 @@ class NatsConnection:
         max_workers: int = MAX_WORKERS,
         max_queued: int = 0,
     ) -> NatsService:
-        """Call `handler(data: bytes)` on a worker thread for each message. What it returns is the reply.
+        """Start to answer the messages on `subject`, and return the running server.
 
-        If it raises, so does the caller's `request`. If it declares `run`, its signal tells when the caller gives up.
-        Servers with the same `queue` share the messages; with None, each gets them all.
+        - `handler(data)` gets each message's bytes on a worker thread, and returns the reply: bytes, a string, a dict,
+          a list, or None for an empty one. If it raises, the caller's `request` raises `NatsError` with the exception's
+          text. If it declares `run`, `run.signal` is set when the caller gives up.
+        - `queue` is the queue group. Servers in one group share the messages, and with None each gets them all.
+        - `max_workers` is how many handlers may run at once. With 1, they run in the order of the messages.
+        - `max_queued` is how many requests may wait for a worker. Any more are refused at once. Published messages
+          cannot be refused, so up to 10,000 of those wait.
+
+        It raises `NatsError` if the broker cannot be reached, or refuses the subscription.
         """
         handle = with_run(handler, "handler")
 
@@ -116,7 +139,10 @@ class NatsConnection:
         return NatsService(server)
 
     def close(self, timeout: float | None = 5) -> None:
-        """Fail the calls in flight, give this connection's servers `timeout` seconds to drain, and hang up."""
+        """Hang up for good. Calls in flight fail, and so do later ones.
+
+        This connection's servers first get `timeout` seconds to answer the requests that they have.
+        """
         timeout = check_timeout(timeout)
         self._closed = True
         if bridge := self._bridges.peek():

@@ -4,7 +4,10 @@ from ..errors import AgentError
 
 
 class NatsError(AgentError):
-    """The broker or the other side could not be reached, or refused. The message says if a request may have run."""
+    """The NATS broker or the other side could not be reached, refused a message, or failed to handle it.
+
+    The message says whether a request may have run.
+    """
 
 
 class NoRespondersError(NatsError):

@@ -10,10 +10,17 @@ _LONGEST_KEPT_FIELD = 200  # characters of a field that is kept when an event do
 
 
 class NatsEventSink:
-    """An `event_sink` that publishes each event's `to_dict()` as JSON, in order.
+    """An `event_sink` that publishes each event's `to_dict()` as JSON on `subject`, in order.
 
-    It never waits and never raises. While the broker is away, events are dropped, with one warning. One that passes
-    `max_payload` goes without its large fields, and with `"truncated": true`.
+    It never waits and never raises. While the broker is away, events are dropped, with one warning. An event that
+    passes the broker's `max_payload` goes without its large fields, and with `"truncated": true`. Events hold tools'
+    arguments and results, so limit who may subscribe.
+
+    Subscribers may be showing the text to someone. So, as with a sink of your own, a model call that fails after some
+    of its text was published is not tried again, except in a stored run.
+
+    `codec` wraps each body in your own envelope, with the methods `encode(dict) -> bytes` and `decode(bytes) -> dict`.
+    If it raises, that is logged and the event is dropped.
     """
 
     def __init__(self, connection: NatsConnection, subject: str, *, codec: Codec | None = None) -> None:
@@ -22,6 +29,7 @@ class NatsEventSink:
         self._codec = BodyCodec(codec)
 
     def __call__(self, event: Event) -> None:
+        """Queue one event to be published, and return at once."""
         try:
             fields = event.to_dict()
             versions = [self._codec.encode(fields)]

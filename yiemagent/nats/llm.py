@@ -17,9 +17,18 @@ from .errors import NatsError, RefusedError, TooLargeError
 
 
 class NatsLLM(ChatClient):
-    """An `llm_call` that sends OpenAI's chat request to a subject, and takes a chat completion back, in one piece.
+    """A model behind a NATS subject, to give to `YiemAgent`.
 
-    `timeout` bounds each request, in seconds. Other keywords, such as `temperature`, go into each request.
+    It sends OpenAI's chat request as JSON, and takes a chat completion back in one piece: it does not stream. A failure
+    raises `LLMError`. A request that passes the broker's `max_payload` raises `ContextOverflowError`, so an agent
+    shortens the history.
+
+    - `connection` and `subject` say where the model's server listens.
+    - `model` is the model's name, or an `LLMModel` that also has its window and prices.
+    - `timeout` is the most seconds for one request. None lifts the limit.
+    - `codec` wraps each body in your own envelope, with the methods `encode(dict) -> bytes` and `decode(bytes) ->
+      dict`. They are called on the requesting thread, and if one raises, the request fails.
+    - `options`, such as `temperature`, go into each request.
     """
 
     def __init__(

@@ -8,23 +8,30 @@ from ._server import SubjectServer
 
 
 class NatsService:
-    """A running server, as `serve` and `serve_tools` return it. It is a context manager that closes on exit."""
+    """A running server, as `NatsConnection.serve` and `serve_tools` return it.
+
+    A `with` block closes it at its end.
+    """
 
     def __init__(self, server: SubjectServer) -> None:
         self._server = server
         self._process = this_process()
 
     def close(self, timeout: float | None = 30) -> None:
-        """Take no more requests, and answer those that have come. After `timeout`, abort the rest and say so to them.
+        """Stop taking requests, and wait until those that have come are answered.
 
-        From a handler it returns at once. In a forked child, where nothing serves, it does nothing.
+        After `timeout` seconds the rest are aborted, and their callers are told. None waits without limit. Called from
+        a handler, it returns at once. In a forked child, where nothing serves, it does nothing.
         """
         timeout = check_timeout(timeout)
         if self._process.is_current:
             self._server.close(timeout)
 
     def wait(self, timeout: float | None = None) -> bool:
-        """Block until it is closed, as a server's main thread does. False if `timeout` passed first."""
+        """Block until the server is closed, as a server's main thread does.
+
+        It returns True then, or False if `timeout` seconds have passed first.
+        """
         return not self._process.is_current or self._server.ended.wait(check_timeout(timeout))
 
     def __enter__(self) -> Self:

@@ -26,7 +26,15 @@ _PAGE_OVERHEAD = 256  # bytes around the tools in a listing
 
 
 class NatsTransport(BuiltInTransport):
-    """The MCP server on a subject. Closing it leaves the connection, which others may share, open."""
+    """The MCP server on a NATS subject. Give it to an `MCPClient`, or to an agent as `mcp_server=`.
+
+    Closing it leaves the connection open, since others may share that.
+
+    - `connection` and `subject` say where the server listens, as one that `serve_tools` started does.
+    - `timeout` is the most seconds for one request. None lifts the limit.
+    - `codec` wraps each body in your own envelope, with the methods `encode(dict) -> bytes` and `decode(bytes) ->
+      dict`. They are called on the requesting thread, and if one raises, the request fails with `MCPError`.
+    """
 
     def __init__(
         self, connection: NatsConnection, subject: str, *, timeout: float | None = 60, codec: Codec | None = None
@@ -38,6 +46,10 @@ class NatsTransport(BuiltInTransport):
         self.timeout = check_timeout(timeout)
 
     def __call__(self, method: str, params: Mapping[str, Any] | None = None, run: RunContext | None = None) -> Json:
+        """Send one JSON-RPC request, and return the whole reply as a dict, even if that holds an `error`.
+
+        `MCPClient` calls this for you. It raises `MCPError` if no reply comes, and `AbortedError` if `run` is aborted.
+        """
         message, run = as_request(next(self._ids), method, params, run), run or RunContext()
         message["params"] = protocol.with_meta(
             message["params"], protocol.modern_meta() | protocol.object_at(message, "params", "_meta")
@@ -80,11 +92,23 @@ def serve_tools(
     event_sink: Callable[..., object] | None = None,
     thread_scope: Scope | None = None,
 ) -> NatsService:
-    """Serve tools over MCP until the returned server is closed. Servers with the same `queue` share the calls.
+    """Start to serve tools over MCP on a NATS subject, and return the running server. `NatsTransport` is its client.
 
-    A tool call that finds `max_workers` running and `max_queued` waiting is refused at once. What `thread_scope()`
-    returns is entered around each tool, on the tool's thread. `event_sink` gets each call's events on the threads that
-    work on it, one at a time; if it raises, that is logged.
+    - `tools` are functions or `AgentTool`s, as an agent takes them. Each call runs on a worker thread, and what a tool
+      raises becomes a result with `is_error`. A tool with `needs_approval` is never run.
+    - `max_workers` is how many tools may run at once.
+    - `max_queued` is how many calls may wait for a worker. Any more are refused at once.
+    - `queue` is the queue group. Servers in one group share the calls, but each group on a subject runs each call.
+    - `page_size` is the most tools on one page of a listing.
+    - `codec` wraps each body in your own envelope, with the methods `encode(dict) -> bytes` and `decode(bytes) ->
+      dict`. They are called on several threads at once. Give the clients the same one.
+    - `event_sink` gets each call's start, updates and end, one event at a time, on the threads that work on the call.
+      What it raises is logged.
+    - `thread_scope` is a function that returns a context manager, which is entered around each tool on the tool's
+      thread.
+
+    It raises `NatsError` if the broker cannot be reached, and `ValueError` if one tool's definition is larger than the
+    broker's `max_payload`.
     """
     server = ToolServer(tools, page_size=page_size, event_sink=event_sink, thread_scope=thread_scope)
     body_codec, bridge = BodyCodec(codec), bridge_of(check_connection(connection))

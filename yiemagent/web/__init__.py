@@ -9,7 +9,6 @@ from .._base.cancel import check_timeout
 from ..events import Event, cursor_of
 from . import ai_sdk
 from ._body import COMMENT, KEEP_ALIVE, Body, browser_json, with_heartbeats
-from ._shown import SHOWN as SHOWN
 from ._shown import Shown, failure_of, rules, visible
 
 __all__ = ["ai_sdk", "sse"]
@@ -18,12 +17,20 @@ __all__ = ["ai_sdk", "sse"]
 def sse(
     events: Iterable[Event], *, reasoning: bool = False, tool_details: bool = False, heartbeat: float | None = 15
 ) -> Iterator[bytes]:
-    """Server-sent events from `sessions.watch`, `sessions.stream` or `stream_agent`. Send it as `text/event-stream`.
+    """Return a run's events as the body of a `text/event-stream` response, without what a browser should not see.
 
-    Each event's data is one JSON object with a `type`. The last is `run_end`, or `error` with a `code` and a fixed
-    `message`; the cause goes to the log. When the server closes the body, as on a disconnect, a streamed run is
-    aborted, while a watched one goes on. `tool_details` adds tools' arguments, progress and results. While it watches,
-    it writes at least every `heartbeat` seconds, so that a proxy does not take the silence for a failure.
+    - `events` come from `sessions.watch`, `sessions.stream` or `stream_agent`.
+    - `reasoning=True` also shows the model's reasoning.
+    - `tool_details=True` also shows each tool call's arguments, progress and result. Otherwise the page learns only the
+      tool's name, and how the call ended.
+    - `heartbeat` is the most seconds that the body of a watch stays silent, so that a proxy does not take it for dead.
+      It then writes a comment. None turns that off.
+
+    Each event's data is one JSON object with a `type`, and a watched event has its cursor as its `id`. A run ends with
+    `run_end`, or with an `error` that has a `code` and a fixed `message`. The body does not raise a run's error, and
+    the cause goes to the log. Events of your own classes are sent whole.
+
+    When the server closes the body, as on a disconnect, a streamed run is aborted, while a watched one goes on.
     """
     if check_timeout(heartbeat, "heartbeat") == 0:
         raise ValueError("heartbeat must be more than 0 seconds, or None")

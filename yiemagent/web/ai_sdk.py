@@ -35,13 +35,23 @@ def post(
     tool_details: bool = False,
     **kw: Any,
 ) -> Iterator[bytes]:
-    """Store what `useChat` posted (a message, decisions, an edit or a regenerate), and return the response's body.
+    """Store what `useChat` posted, and return the body of the response, to be sent with `HEADERS`.
 
-    The run goes on if the browser leaves. `deps` and `kw` are as for `sessions.prompt`. Whoever may post to a chat may
-    also decide its pending calls.
+    A post is a new question, an edited one, a regenerate, or decisions on pending calls. Its answer is a stored run,
+    which goes on if the browser leaves. A post that comes twice is sent once. Whoever may post to a chat may also
+    decide its pending calls.
 
-    It raises `ValueError` if the body is malformed, and `ConflictError`, which is one, if it does not fit the chat as
-    that now is. Nothing has then been stored, and the error's text is fit for the browser.
+    - `sessions` is the user's own, from `sessions.of(user)`, because the chat's id comes from the browser.
+    - `body` is the request's JSON, parsed or not. The browser's copy of the history is never trusted.
+    - `deps` and `kw` are as for `sessions.prompt`: `options`, `timeout` in seconds, and keywords for the factory.
+    - `reasoning=True` also shows the model's reasoning.
+    - `tool_details=True` also shows each tool call's arguments, progress and result. Otherwise the page learns only the
+      tool's name, and how the call ended.
+
+    It raises `ValueError` if the body is malformed. It raises `ConflictError`, which is a `ValueError`, if the post
+    does not fit the chat as it now is, such as a question while a decision is pending. Nothing has then been stored,
+    and the error's text is fit for the browser. A run that fails raises nothing: the body ends with an `error` chunk,
+    and the cause goes to the log.
     """
     request, detail = read_request(body), Detail(reasoning, tool_details)
     run_options = {"options": kw.pop("options", None), "timeout": kw.pop("timeout", None)}
@@ -63,7 +73,12 @@ def post(
 def resume(
     sessions: Sessions, id: str, *, reasoning: bool = False, tool_details: bool = False
 ) -> Iterator[bytes] | None:
-    """The body for `GET {api}/{id}/stream`: the answer under way, from its start. None, for a 204, if there is none."""
+    """Return the body with which a page re-attaches to the answer under way in chat `id`, or None if there is none.
+
+    This serves `GET {api}/{id}/stream`. The body has the answer from its start; send it with `HEADERS`. For None,
+    respond with status 204. `sessions`, `reasoning` and `tool_details` are as for `post`, and should be the same. An
+    `id` that no chat can have raises `ValueError`.
+    """
     watch, detail = sessions.watch(id), Detail(reasoning, tool_details)
     if not is_running(sessions, id):
         return None
@@ -74,7 +89,12 @@ def resume(
 def messages(
     sessions: Sessions, id: str, *, reasoning: bool = False, tool_details: bool = False
 ) -> list[dict[str, Any]]:
-    """A chat's history, ready for JSON, as `useChat` takes it in `messages`. Questions that are queued come last."""
+    """Return the history of chat `id`, ready for JSON, in the form that `useChat` takes as `messages`.
+
+    Questions that are still queued come last, and a chat that does not exist gives an empty list. `sessions`,
+    `reasoning` and `tool_details` are as for `post`, and should be the same. An `id` that no chat can have raises
+    `ValueError`.
+    """
     detail = Detail(reasoning, tool_details)
     queued = sessions.waiting(id)  # first, so that one which leaves the queue meanwhile is found in the history
     exchanges = exchanges_of(sessions.history(id))
