@@ -13,13 +13,13 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 SELF_CONTAINED = ["loop.md", "tools.md", "long-conversations.md", "julia.md", "stores.md"]
 
 
-def test_the_readmes_example_is_ten_lines_and_runs(capsys):
-    (code,) = blocks(ROOT / "README.md")
-    assert len(code.strip().splitlines()) == 10
-    with LLMServer(completion(calls=[("get_weather", {"city": "Bangkok"})]), "Sunny.") as server:
+def test_the_readmes_first_example_is_ten_lines_and_both_run(capsys):
+    first, _ = blocks(ROOT / "README.md")
+    assert len(first.strip().splitlines()) == 10
+    with LLMServer(completion(calls=[("get_weather", {"city": "Bangkok"})]), "Sunny.", "No.") as server:
         run_page("../README.md", replace={"http://127.0.0.1:8080/v1": server.url})["llm"].close()
     assert server.requests[1].json["messages"][-1]["content"] == "Sunny, 33C"
-    assert capsys.readouterr().out == "Sunny.\n"
+    assert capsys.readouterr().out == "Sunny.\nNo.\n"
 
 
 @pytest.mark.parametrize("name", SELF_CONTAINED)
@@ -62,6 +62,11 @@ def test_the_web_pages_app_answers(tmp_path, monkeypatch):
 def test_every_page_with_code_is_run_by_some_test():
     sources = "".join(path.read_text() for path in (ROOT / "tests").rglob("test_*.py"))
     assert [page.name for page in PAGES if blocks(page) and f'{page.name}"' not in sources] == []
+
+
+def test_only_the_tutorial_has_blocks_that_are_files():
+    """`blocks` does not see those, so test_tutorial.py runs them and checks their types itself."""
+    assert [page.name for page in PAGES if re.search(r"^```python.", page.read_text(), re.MULTILINE)] == ["tutorial.md"]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -1,0 +1,235 @@
+"""The files of docs/tutorial.md, saved under their names and used as a reader would: in a shell and in a browser."""
+
+import re
+import shlex
+import signal
+import subprocess
+import sys
+from contextlib import ExitStack, suppress
+from functools import partial
+
+import psutil
+import pytest
+import requests
+
+from tests.support.agents import until
+from tests.support.browser import browser, chromium  # noqa: F401
+from tests.support.docs import ROOT
+from tests.support.llm_server import LLMServer, completion, error
+from tests.support.postgres import free_port
+from tests.support.programs import is_listening, serving
+from yiemagent import TextDeltaEvent
+from yiemagent.sessions import Sessions, SQLiteStore
+
+PAGE = (ROOT / "docs" / "tutorial.md").read_text(encoding="utf-8")
+FILES = dict(re.findall(r'^```\w+ title="(.+?)"\n(.*?)^```$', PAGE, re.DOTALL | re.MULTILINE))
+QUESTION = "Do you have Chablis?"
+ANSWER = "I have looked in the cellar. We have 12 bottles of Chablis. That was question 1 of our chat."
+NGINX = """
+daemon off; master_process off; pid {folder}/nginx.pid; error_log stderr;
+events {{}}
+http {{
+    access_log off;
+    client_body_temp_path {folder}; proxy_temp_path {folder};
+    fastcgi_temp_path {folder}; uwsgi_temp_path {folder}; scgi_temp_path {folder};
+    server {{ listen 127.0.0.1:{port}; {location} }}
+}}
+"""
+# Added to the reader's model.py: the stand-in stops in mid-answer for as long as there is a file named "hold".
+HOLD = """
+fluent = word_by_word
+
+def word_by_word(text):
+    for word in fluent(text):
+        while word == "We " and os.path.exists("hold"):
+            time.sleep(0.02)
+        yield word
+"""
+HELD = "I have looked in the cellar."
+eventually = partial(until, seconds=60, pause=0.05)
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    for name, text in FILES.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(text, encoding="utf-8")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("MODEL", raising=False)
+    for name, value in {"PYTHONPATH": ROOT, "HOME": tmp_path, "SECRET_KEY": "key"}.items():
+        monkeypatch.setenv(name, str(value))
+    return tmp_path
+
+
+def python(*arguments, cwd=None):
+    done = subprocess.run([sys.executable, *arguments], cwd=cwd, capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, ""), done.stdout
+    return done.stdout.strip()
+
+
+class Server:
+    """The reader's app, on a free port instead of 8000."""
+
+    def __init__(self, stack, folder):
+        self.stack, self.port, self.hold = stack, free_port(), folder / "hold"
+        self.url = f"http://127.0.0.1:{self.port}"
+        (folder / "model.py").write_text(FILES["model.py"] + HOLD)
+        (folder / "gunicorn.conf.py").write_text(FILES["gunicorn.conf.py"].replace("8000", str(self.port)))
+
+    def start(self, command="gunicorn app:app"):
+        assert f"\n{command}\n" in PAGE
+        self.process = subprocess.Popen([sys.executable, "-m", *command.replace("8000", str(self.port)).split()])
+        self.stack.callback(self.kill)
+        eventually(lambda: is_listening(self.port))
+
+    def kill(self):
+        if self.process.poll() is None:
+            master = psutil.Process(self.process.pid)
+            for each in [master, *master.children()]:
+                with suppress(psutil.NoSuchProcess):
+                    each.kill()
+        self.process.wait()
+        eventually(lambda: not is_listening(self.port))
+
+    def behind_nginx(self):
+        location = re.search(r"```nginx\n(.*?)```", PAGE, re.DOTALL)[1].replace("8000", str(self.port))
+        port, path = free_port(), self.hold.with_name("nginx.conf")
+        path.write_text(NGINX.format(folder=path.parent, port=port, location=location))
+        self.stack.enter_context(serving(port, "nginx", "-e", "stderr", "-c", path))
+        return f"http://127.0.0.1:{port}"
+
+
+@pytest.fixture
+def server(folder):
+    with ExitStack() as stack:
+        yield Server(stack, folder)
+
+
+class Page:
+    def __init__(self, driver):
+        self.browser = driver
+
+    def texts(self, selector):
+        script = "return [...document.querySelectorAll(arguments[0])].map(e => e.textContent.trim()).filter(Boolean)"
+        return self.browser.execute_script(script, selector)
+
+    def shows(self, *paragraphs):
+        eventually(lambda: self.texts("p") == list(paragraphs), lambda: self.texts("p"))
+
+    def wait_until_idle(self):
+        eventually(lambda: self.texts("button:enabled"))
+
+    def say(self, text):
+        self.wait_until_idle()
+        self.browser.find_element("name", "text").send_keys(text + "\n")
+
+
+@pytest.fixture
+def page(browser):  # noqa: F811
+    return Page(browser)
+
+
+def test_each_file_is_named_in_the_text_and_no_python_is_outside_a_file():
+    assert [name for name in FILES if not re.search(rf"this as\s`{name}`", PAGE)] == []
+    assert PAGE.count("```python") == sum(name.endswith(".py") for name in FILES)
+
+
+@pytest.mark.timeout(400)  # with no cache, mypy first reads all that the package imports
+def test_the_files_pass_mypy_strict(folder):
+    """They import each other, so they are checked here as files, and not joined into one as in test_typing.py."""
+    programs = [folder / name for name in FILES if name.endswith(".py") and name != "gunicorn.conf.py"]
+    programs.append((folder / "gunicorn.conf.py").rename(folder / "conf.py"))  # a module's name has no dot
+    python("-m", "mypy", "--config-file=", "--strict", "--follow-imports=silent", *programs, cwd=ROOT)
+
+
+def test_the_scripts_print_what_the_page_shows(folder):
+    shown = re.findall(r"^\$ python (.*)\n(.*)", PAGE, re.MULTILINE)
+    assert len(shown) == 3
+    for command, output in shown:
+        assert python(*shlex.split(command)) == output
+
+
+def test_a_real_model_takes_the_place_of_the_stand_in(folder, monkeypatch):
+    with LLMServer(completion(calls=[("check_stock", {"wine": "Chablis"})]), "Twelve.") as model:
+        monkeypatch.setenv("MODEL", "qwen3")
+        monkeypatch.setenv("MODEL_URL", model.url)
+        assert python("ask.py") == "Twelve."
+    assert model.requests[1].json["messages"][-1]["content"] == "We have 12 bottles of Chablis."
+
+
+def test_the_views_store_a_message_once_keep_visitors_apart_and_refuse_bad_requests(server):
+    server.start("flask run --port 8000")
+    with requests.Session() as ann, requests.Session() as bo:
+        chat, form = ann.get(server.url).url, {"text": QUESTION, "token": "t"}
+        assert [ann.post(f"{chat}/messages", form).status_code for _ in "12"] == [202, 202]
+        assert "event: run_end" in ann.get(f"{chat}/events?token=t").text
+        assert [each["text"].strip() for each in ann.get(f"{chat}/messages").json()] == [QUESTION, ANSWER]
+        assert ann.post(f"{chat}/messages", form | {"text": "Another"}).status_code == 400
+        assert ann.get(f"{chat}{'x' * 300}/messages").status_code == 400
+
+        assert bo.post(f"{chat}/messages", form).status_code == 403
+        assert bo.get(chat).text.count(QUESTION) == 1 and ann.get(chat).text.count(QUESTION) == 2  # one is the hint
+        assert bo.get(f"{chat}/messages").json() == []
+        assert bo.get(f"{chat}/events?token=t").status_code == 400
+
+
+def test_behind_nginx_an_answer_streams_survives_a_reload_and_stays_text(server, page):
+    markup = "<b>Any</b> <img/src=x/onerror=alert(1)>"
+    server.hold.touch()
+    server.start()
+    page.browser.get(server.behind_nginx())
+    page.say(markup)
+    page.shows(markup, HELD)
+    page.browser.refresh()
+    page.shows(markup, HELD)
+    server.hold.unlink()
+    page.wait_until_idle()
+    page.shows(markup, ANSWER.replace("12 bottles of Chablis", f"0 bottles of {markup.split()[-1]}"))
+    assert page.texts("nav a") == ["New chat", markup]
+    assert page.browser.find_elements("css selector", "b, img") == []
+
+
+@pytest.mark.parametrize(
+    "how", ["SIGTERM", *(pytest.param(each, marks=pytest.mark.slow) for each in ("SIGHUP", "SIGKILL"))]
+)
+def test_an_open_page_gets_its_answer_across_a_restart(server, page, how):
+    server.hold.touch()
+    server.start()
+    page.browser.get(server.behind_nginx())
+    page.say(QUESTION)
+    page.shows(QUESTION, HELD)
+    master = psutil.Process(server.process.pid)
+    for each in master.children() if how == "SIGKILL" else [master]:
+        each.send_signal(signal.Signals[how])
+    server.hold.unlink()
+    if how == "SIGTERM":
+        server.process.wait(60)
+        server.start()
+    page.wait_until_idle()
+    page.shows(QUESTION, ANSWER)
+
+
+def test_a_worker_that_is_told_to_stop_finishes_the_reply_that_nobody_watches(server):
+    server.start()
+    with requests.Session() as ann, SQLiteStore("chats.db") as store:
+        ann.post(f"{ann.get(server.url).url}/messages", {"text": QUESTION, "token": "t"})
+        onlooker = Sessions(lambda: None, store, wake=lambda id: None)
+        (chat,) = onlooker.list()
+        with onlooker.watch(chat.id) as events:
+            next(each for each in events if isinstance(each, TextDeltaEvent))
+        ann.close()
+        server.process.terminate()
+        server.process.wait(60)
+        assert onlooker.history(chat.id)[-1].text.strip() == ANSWER
+
+
+def test_the_page_says_when_the_model_fails_and_the_chat_goes_on(server, page, monkeypatch):
+    with LLMServer(error(401, "a secret cause"), "Hello.") as model:
+        monkeypatch.setenv("MODEL", "qwen3")
+        monkeypatch.setenv("MODEL_URL", model.url)
+        server.start()
+        page.browser.get(server.url)
+        page.say("One")
+        page.shows("One", "Something went wrong. Please try again.")
+        page.say("Two")
+        page.shows("One", "Two", "Hello.")
