@@ -24,12 +24,17 @@ class _HasCursor:
     @property
     def cursor(self) -> str | None:
         """On an event from `sessions.watch`, its place: give it as `after` to go on from there. Otherwise None."""
-        return getattr(self, "_cursor", None)
+        # An application's event without slots keeps its fields in `__dict__`, and this must not hide one of them.
+        own: dict[str, str] = getattr(self, "__dict__", {})
+        return own.get("cursor", getattr(self, "_cursor", None))
 
 
 @frozen
 class Event(_HasCursor):
-    """The base of all events. Subclass it, with `@attrs.frozen`, to `run.emit` events of your own."""
+    """The base of all events. `run_id` and `session_id` say which run and conversation it belongs to.
+
+    For an event of your own, subclass it with `@attrs.frozen`, and give an instance to `run.emit` in a tool or a hook.
+    """
 
     run_id: str = field(default="", kw_only=True)
     session_id: str | None = field(default=None, kw_only=True)
@@ -80,12 +85,12 @@ def _plain(value: Any) -> Any:
 
 @frozen
 class RunStartEvent(Event):
-    pass
+    """The first event of a run."""
 
 
 @frozen
 class RunEndEvent(Event):
-    """The last event of a run. It has a `response` or an `error`."""
+    """The last event of a run. It has the `response`, or the `error` if the run failed."""
 
     response: Response | None = None
     error: AgentError | None = None
@@ -93,9 +98,9 @@ class RunEndEvent(Event):
 
 @frozen
 class TurnStartEvent(Event):
-    """The model is about to be asked. `message_count` is the history's length.
+    """The `model` is about to be asked. `message_count` is the length of the history.
 
-    `turn` counts from 1. It is 0 for a call that writes a summary, which sends no text.
+    `turn` counts from 1 in each run. It is 0 for a call that writes a summary, whose text is not sent as events.
     """
 
     turn: int = 1
@@ -105,7 +110,11 @@ class TurnStartEvent(Event):
 
 @frozen
 class TurnEndEvent(Event):
-    """The model has replied, and its calls have not yet run. `stop_reason` is "error" if it did not."""
+    """The model has replied, and the calls in its reply have not yet run.
+
+    `usage` and `cost` are those of this turn, with all its attempts. `stop_reason` is that of the `AssistantMessage`,
+    or "error" if no reply came.
+    """
 
     turn: int = 1
     model: str = ""
@@ -116,11 +125,15 @@ class TurnEndEvent(Event):
 
 @frozen
 class TextDeltaEvent(Event):
+    """The next piece of the model's text. A reply that is not streamed comes as one piece."""
+
     text: str
 
 
 @frozen
 class ReasoningDeltaEvent(Event):
+    """The next piece of the model's reasoning, which is no part of the answer."""
+
     text: str
 
 
@@ -131,6 +144,8 @@ class TurnResetEvent(Event):
 
 @frozen
 class ToolExecStartEvent(Event):
+    """A tool call is about to run, or to be refused. Its `arguments` are the model's, or those that a person edited."""
+
     tool_call_id: str
     tool_name: str
     arguments: dict[str, Any]
@@ -144,6 +159,8 @@ def scopes_of(start: ToolExecStartEvent) -> list[Scope]:
 
 @frozen
 class ToolExecUpdateEvent(Event):
+    """A tool reports progress. `partial_result` is what it gave to `run.progress`."""
+
     tool_call_id: str
     tool_name: str
     partial_result: Any
@@ -151,6 +168,8 @@ class ToolExecUpdateEvent(Event):
 
 @frozen
 class ToolExecEndEvent(Event):
+    """A tool call has its `result`, as the model will read it. `is_error` is true if it failed or did not run."""
+
     tool_call_id: str
     tool_name: str
     result: AgentToolResult
@@ -159,7 +178,7 @@ class ToolExecEndEvent(Event):
 
 @frozen
 class RetryEvent(Event):
-    """Attempt number `attempt` failed with `error`. The next follows in `delay` seconds."""
+    """Attempt number `attempt` at a model call failed with `error`. The next follows in `delay` seconds."""
 
     attempt: int
     delay: float
@@ -177,6 +196,7 @@ class ErrorEvent(Event):
 
     @property
     def message(self) -> str:
+        """The text of the error."""
         return str(self.error)
 
 

@@ -44,9 +44,14 @@ def _cost(cost: SupportsFloat | None) -> float | None:
 @loads_old_pickles
 @frozen
 class AgentToolResult(HasText):
-    """`content` is for the model: text, content blocks, or a value to send as JSON. `details` is the application's.
+    """What a tool returns when it has more to say than its content.
 
-    `usage` and `cost` are those of work that the tool paid for. They count towards the run's.
+    - `content` is what the model reads. Give text, content blocks such as `ImageContent`, or a value to send as JSON.
+    - `details` is for your application. It is kept in the history as JSON, and the model never sees it.
+    - `usage` and `cost` are those of work that the tool paid for. They count towards the run's, and towards its limits.
+    - `terminate` ends the run without another turn, if the results of all the reply's calls have it. Their text is then
+      the answer.
+    - `is_error` marks the call as failed. In a result from `after_tool_call`, None keeps what the tool said.
     """
 
     content: tuple[Content, ...] = field(default=(), converter=_result_content)
@@ -68,7 +73,14 @@ class ToolListing(AgentToolResult):
 @loads_old_pickles
 @frozen
 class PendingCall:
-    """A tool call that waits for a decision. `id` is the key for `resume_agent`, and is never used again."""
+    """A tool call that waits for a person's decision.
+
+    - `id` is the key for `resume_agent` or `Sessions.decide`. It is not the call's own id, and is never used again.
+    - `session_id` is the conversation's.
+    - `tool_call` has the tool's name and the model's arguments.
+    - `reason` is what `before_tool_call` said, if that asked for the approval.
+    - `since` is when it began to wait, in UTC. It is None for a call that release 0.9 stored.
+    """
 
     id: str
     session_id: str | None
@@ -79,14 +91,27 @@ class PendingCall:
 
 @frozen
 class Source:
-    """What a model cited. A file of the provider's own has a `title`, and an empty `url`."""
+    """A page or a file that a model cited. A file that the provider keeps has a `title`, and an empty `url`."""
 
     url: str
     title: str = ""
 
 
 class Response(dict[str, Any], Generic[Output]):
-    """A run's answer: an assistant message as a plain dict, with the facts of the run as attributes."""
+    """The answer of a run. It is the dict `{"role": "assistant", "content": [...]}`, with these attributes besides.
+
+    - `text` is the answer.
+    - `output` is the value of the run's `output_type`, or None if there is none.
+    - `stop_reason` is "end_turn" for a whole answer, "length" if the token limit cut it, "refusal" if the model or a
+      filter declined, "terminated" if a tool ended the run, "needs_approval" if calls wait for a decision, or "aborted"
+      for a stored run that was stopped.
+    - `pending` holds a `PendingCall` for each call that waits.
+    - `usage` and `cost` are those of the whole run. `cost` is None if no prices are known.
+    - `messages` are those that the run added to the history.
+    - `run_id` is the id on the run's events.
+    - `replayed` is true for the answer to a repeated `request_id`. It has the `usage` and `cost` of the first answer,
+      which were not spent again.
+    """
 
     def __init__(
         self,
@@ -114,6 +139,14 @@ class Response(dict[str, Any], Generic[Output]):
 
     @property
     def sources(self) -> tuple[Source, ...]:
-        """One for each citation in the run's replies, in order."""
+        """What the model cited: one `Source` for each citation in the run's replies, in order."""
+        if "sources" in vars(self):
+            own: tuple[Source, ...] = vars(self)["sources"]
+            return own
         replies = [message for message in self.messages if isinstance(message, AssistantMessage)]
         return tuple(Source(url, title) for reply in replies for url, title in kept_of(reply).get("sources", ()))
+
+    @sources.setter
+    def sources(self, own: Any) -> None:
+        # Like the other attributes it can be set, so an application that keeps its own sources here goes on working.
+        vars(self)["sources"] = own
