@@ -33,7 +33,8 @@ This page describes every public name. To learn the library, start with the [REA
 
 Durations are in seconds, and a `timeout` of `None` sets no limit. In a signature, the arguments after `*` are given by
 keyword. The arguments of a value, such as a message or an event, are also its read-only attributes. An argument of the
-wrong type or out of range raises `TypeError` or `ValueError`.
+wrong type or out of range raises `TypeError` or `ValueError`. A type with no entry here, such as `Watch`, is not for
+you to import, and the text below the signature says what you can do with it.
 """
 
 # The title of each section, the module under `yiemagent` that its names come from, and the names in order.
@@ -123,10 +124,11 @@ def source_of(module: str) -> ast.Module:
 
 
 def node_of(value: Any) -> Any:
-    """The definition of a class, function or method. Of several overloads, the last is the real one."""
+    """The definition of a class, function or method: not an overload, and of a property not the setter."""
     node: Any = source_of(value.__module__)
     for part in value.__qualname__.split("."):
-        node = [each for each in node.body if getattr(each, "name", None) == part][-1]
+        named = [each for each in node.body if getattr(each, "name", None) == part]
+        node = next(each for each in named if "overload" not in map(ast.unparse, each.decorator_list))
     return node
 
 
@@ -162,7 +164,11 @@ def spell(node: ast.expr, module: str, *, is_type: bool = False) -> str:
         node = ast.parse(node.value, mode="eval").body
     text = re.sub(r"\b(builtins|events|os|trace)\.", "", ast.unparse(node))
     text = re.sub(r"'[^']*'|[\w.]+", lambda word: meaning_of(word[0], module), text)
-    return text.replace("Callable[..., Any]", "Callable").replace("TypeForm", "type").replace("'", '"')
+    return (
+        re.sub(r"Callable\[\.\.\., (Any|object|Mapping\[str, Any\])\]", "Callable", text)
+        .replace("TypeForm", "type")
+        .replace("'", '"')
+    )
 
 
 def ancestors(cls: type) -> list[type]:
@@ -287,7 +293,9 @@ def members_of(cls: type) -> Iterator[tuple[str, Any, str]]:
             continue
         if not name.startswith("_") or name == "__call__":
             text = next(filter(None, (ast.get_docstring(node_of(each)) for each in functions)), None)
-            if text or name != "__call__":  # the library calls sinks and transports, and a reader need not
+            # Only the library calls a sink, and an attribute may be explained in the docstring of its class.
+            is_explained = isinstance(versions[0], property) and f"`{name}` is" in docstring_of(cls)
+            if text or not (name == "__call__" or is_explained):
                 yield name, versions[0], text or NO_DOCSTRING
 
 

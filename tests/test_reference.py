@@ -27,6 +27,18 @@ def test_every_public_name_is_in_one_section():
     assert sorted(listed) == sorted(public), "Bring SECTIONS in scripts/reference.py up to date."
 
 
+def test_every_public_name_and_member_has_a_docstring(page):
+    entries = re.split(r"^#+ ", page, flags=re.MULTILINE)
+    assert [each.partition("\n")[0] for each in entries if reference.NO_DOCSTRING in each] == []
+
+
+def test_a_missing_docstring_is_noticed(monkeypatch):
+    monkeypatch.setattr(reference.ast, "get_docstring", lambda node: None)
+    for name in ("ask_agent", "Limits"):
+        assert reference.NO_DOCSTRING in reference.describe(name)
+    assert "\n".join(reference.describe("AbortSignal")).count(reference.NO_DOCSTRING) == 4  # itself, and each member
+
+
 def test_no_two_headings_share_an_anchor(page):
     anchors = [reference.anchor(each) for each in re.findall(r"^#+ (.*)", page, re.MULTILINE)]
     assert [each for each in anchors if anchors.count(each) > 1] == []

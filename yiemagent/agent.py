@@ -31,12 +31,37 @@ Callback = Callable[..., Any]
 
 
 class YiemAgent:
-    """One conversation. Building it starts no thread and does no I/O; as a context manager, it stops on exit.
+    """One conversation, with the model, tools and hooks that serve it. Send to it with `prompt_agent` or `ask_agent`.
 
-    Callbacks take one argument, and get the `RunContext` too if they declare `run`. They are called on the run's
-    thread. If `before_tool_call` raises, the call is blocked; if `after_tool_call` does, the result is withheld; if
-    `event_sink` does, that is logged; if any other does, the run fails. `event_sink` may be a list of sinks, and is
-    also called on the threads of tools, never on two at once.
+    Building it starts no thread and does no I/O. Any thread may use it, and it does one run at a time. A `with` block
+    calls `stop_agent` at its end.
+
+    - `llm_call` is the model: a client such as `OpenAIChat`, or a function from an OpenAI chat request to a reply. What
+      a function raises becomes an `LLMError`.
+    - `system_prompt` opens each request. With `""`, none is sent.
+    - `model` gives the window and the prices, and defaults to the client's. A client's own prices always hold.
+    - `tools` are functions or `AgentTool`s, with distinct names.
+    - `messages` is a history to start from, as message objects or OpenAI dicts.
+    - `mcp_server` is an `MCPClient`, a transport, or a list of them. Their tools are offered too.
+    - `prepare_context(state)` turns an `AgentState` into the `AgentContext` that one turn sends. If it raises, the run
+      fails.
+    - `format_msg_for_llm(context)` turns that `AgentContext` into the request, a dict. If it raises, the run fails.
+    - `before_tool_call(call)` gets a `BeforeToolCallContext`, and returns a `BeforeToolCallResult`, or None to allow
+      the call. If it raises, the call is blocked.
+    - `after_tool_call(call)` gets an `AfterToolCallContext`, and returns another result, or None to keep the tool's. If
+      it raises, the result is withheld from the model.
+    - `parallel_tool_execute` runs the calls of one reply on up to 16 threads at once.
+    - `event_sink(event)` gets each `Event`. It may be a list of such functions. What one raises is logged.
+    - `session_id` marks the agent's events and `RunContext`. `Sessions` replaces it with the conversation's id.
+    - `limits` bounds each run, and `retry` says how a failed model call is tried again.
+    - `thread_scope()` is called on a thread that hands work to one of the library's threads. The context manager that
+      it returns is entered there, around the work. If either raises, that run or tool call fails.
+    - `read_leaked_calls` takes a tool call that the model wrote into its text for a real call.
+    - `output_type` is the default for the agent's runs.
+
+    A callback with an argument also gets the `RunContext`, if it declares a further parameter named `run`. Callbacks
+    are called on the run's thread: the caller's for `ask_agent`, and the agent's own for `prompt_agent`. Only
+    `event_sink` is also called on others, such as a tool's, and never on two at once.
     """
 
     def __init__(
@@ -92,15 +117,17 @@ class YiemAgent:
 
     @property
     def session_id(self) -> str | None:
+        """The id that it was given, or that of the stored conversation."""
         return self._conversation.state.session_id
 
     @property
     def messages(self) -> tuple[Message, ...]:
+        """The history, oldest first. During a run it includes the message that is being answered."""
         return self._conversation.state.with_staged
 
     @property
     def tools(self) -> Mapping[str, AgentTool]:
-        """By name, in order. With an `mcp_server`, the first look discovers its tools."""
+        """The tools by name, in order. With an `mcp_server`, the first look asks the servers for theirs."""
         sinks = self._settings.sinks
         run: RunContext = RunContext(session_id=self.session_id, event_sink=lambda event: sinks.send(event, run))
         return self._settings.tools(run)
@@ -112,7 +139,7 @@ class YiemAgent:
 
     @property
     def usage(self) -> LLMUsage:
-        """The total of all runs, failed and rewound ones included."""
+        """The tokens of all its runs, failed and rewound ones included."""
         return self._conversation.state.usage
 
     @property
@@ -122,6 +149,7 @@ class YiemAgent:
 
     @property
     def state(self) -> AgentState:
+        """A snapshot of the agent at this moment."""
         scheduler, settings = self._schedulers.get(), self._settings
         calls = [call.id for call in self._conversation.state.unfinished_calls]
         is_active, error = scheduler.active is not None, scheduler.last_error

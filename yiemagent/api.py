@@ -68,18 +68,21 @@ class _Queued:
 
 @frozen(repr=False)
 class Ticket(Generic[Output]):
-    """Stands for one accepted message. Give it to `take_response`."""
+    """Stands for one accepted message. Give it to `take_response`.
+
+    `prompt_agent` and `follow_up` return one, and so do the methods of `Sessions` that store a message.
+    """
 
     _source: TicketSource
 
     @property
     def done(self) -> bool:
-        """Whether `take_response` would return at once."""
+        """Whether the run has ended, so that `take_response` would not wait. For a stored run, this asks the store."""
         return self._source.is_done()
 
     @property
     def request_id(self) -> str | None:
-        """The one that was given. A stored run always has one, with which any process can get this ticket again."""
+        """The `request_id` of the message, or None. A stored run always has one, for use with `Sessions.ticket`."""
         return self._source.request_id
 
 
@@ -118,7 +121,22 @@ def prompt_agent(
     request_id: str | None = None,
     options: Mapping[str, Any] | None = None,
 ) -> Ticket[Output]:
-    """Queue a message for the agent's thread; it may join the active run. `timeout` bounds the wait for a slot."""
+    """Queue a message to be answered on the agent's thread, and return a `Ticket` for `take_response`.
+
+    - `message` is a string, an OpenAI user dict or a `UserMessage`.
+    - `timeout` bounds the wait for one of the queue's 16 slots, in seconds. It does not bound the run.
+    - `deps` is your own object, such as the user. Tools and hooks find it in `run.deps`, and the model never sees it.
+    - `output_type` is any type that a tool's parameter may have. `response.output` is then a value of that type.
+    - `request_id` makes a repeat safe: if that id was answered, the same response comes back, and nothing runs.
+    - `options` go into each request to the model, over the client's own: `{"temperature": 0}`.
+
+    If a run from this queue is under way, the message may join it after the current tool calls, and share its response.
+    For that it needs the same `deps` and context variables, no `request_id` or `options`, and neither message may have
+    been given an `output_type`.
+
+    Raises `AgentBusyError` if the queue stays full, `ApprovalPendingError` if calls wait for a decision,
+    `ConflictError` if the `request_id` was used for something else, and `AgentStoppedError` if the agent was stopped.
+    """
     given = RunInput(to_user_message(message), deps, output_type, request_id, options)
     return _queue(agent, given, timeout, "input")
 
@@ -139,15 +157,22 @@ def follow_up(
     request_id: str | None = None,
     options: Mapping[str, Any] | None = None,
 ) -> Ticket[Output]:
-    """Queue a message for a run of its own, once the active run and all prompts are done."""
+    """Queue a message for a run of its own, which begins once the active run and all prompts are done.
+
+    The arguments and errors are those of `prompt_agent`. This queue has 32 slots.
+    """
     given = RunInput(to_user_message(message), deps, output_type, request_id, options)
     return _queue(agent, given, timeout, "follow-up")
 
 
 def take_response(agent_or_ticket: YiemAgent | Ticket[Output], timeout: float | None = None) -> Response[Output]:
-    """A ticket's response, as often as asked; or an agent's oldest one that nobody has waited for.
+    """Wait for a response, and return it. If the run failed, raise its `AgentError`.
 
-    Raises the run's error, if it failed. After an `AgentTimeoutError` from this wait, the run goes on.
+    With a `Ticket`, it is the response to that message, as often as you ask. With an agent, it is the oldest one that
+    nobody has waited for, and each is given once.
+
+    After `timeout` seconds it raises `AgentTimeoutError`, and the run goes on. Ctrl-C aborts the awaited run, unless
+    that is a stored run.
     """
     timeout = check_timeout(timeout)
     if isinstance(agent_or_ticket, Ticket):
@@ -186,10 +211,15 @@ def ask_agent(
     options: Mapping[str, Any] | None = None,
     parent: RunContext | None = None,
 ) -> Response[Output]:
-    """Wait until the agent is free, then run on this thread. `timeout` is one deadline for the wait and the run.
+    """Wait until the agent is free, answer the message on this thread, and return the `Response`.
 
-    In a tool, give `parent=run`. This run then ends when that one is aborted, has its `deps` unless given others, and
-    counts towards its usage, cost and limits. If it needs approval, it raises `ApprovalPendingError`.
+    `timeout` is one deadline, in seconds, for the wait and the run. Past it the run is aborted, and this raises
+    `AgentTimeoutError`. The other arguments, and the errors for a message that is refused, are those of `prompt_agent`.
+    A run that fails raises its `AgentError`. One that needs approval returns, with `response.pending`.
+
+    To ask another agent from a tool, give `parent=run`. The inner run then ends when the outer one is aborted, has its
+    `deps` unless given others, and counts towards its usage, cost and limits. If the inner run needs approval, this
+    raises `ApprovalPendingError`.
     """
     given = RunInput(to_user_message(message), deps, output_type, request_id, options, parent=parent)
     return _run_here(agent, given, timeout)
@@ -222,10 +252,13 @@ def resume_agent(
     options: Mapping[str, Any] | None = None,
     parent: RunContext | None = None,
 ) -> Response[Output]:
-    """As `ask_agent`, with no new message: go on after approvals, or after a run that failed part way.
+    """Go on with no new message: after approvals, or after a run that failed part way. Otherwise it is `ask_agent`.
 
-    `decisions` has each pending call's id, with True or `Approve(...)` to allow it, and False, a reason or
-    `Deny(...)` to deny it.
+    `decisions` maps the `id` of each `PendingCall` to True or an `Approve` to allow the call, or to False, a reason or
+    a `Deny` to refuse it. Give `deps` and `options` again, as those of the earlier run are not kept.
+
+    Raises `ConflictError` if there is nothing to resume, if the ids are not exactly the pending ones, or if edited
+    arguments are invalid. The calls then still wait.
     """
     given = RunInput(None, deps, output_type, request_id, options, decisions, parent=parent)
     return _run_here(agent, given, timeout)
@@ -242,7 +275,14 @@ def stream_agent(
     options: Mapping[str, Any] | None = None,
     parent: RunContext | None = None,
 ) -> Generator[Event, None, None]:
-    """`ask_agent` as a generator of events. Nothing starts before the first `next`, and closing it aborts the run."""
+    """Do as `ask_agent`, but yield each `Event` of the run as it comes. The last, a `RunEndEvent`, has the response.
+
+    The run goes on only while you iterate, on your thread, and `timeout` counts from the first `next`. If the run
+    fails, the generator yields an `ErrorEvent` and the `RunEndEvent`, and then raises the error.
+
+    Closing the generator aborts the run. If the model's first reply was not yet complete, the history keeps neither the
+    message nor the text so far.
+    """
     scheduler_of(agent)  # so that a wrong argument is refused now, and not at the first `next`
     given = RunInput(to_user_message(message), deps, output_type, request_id, options, parent=parent)
     return stream_run(agent, given, check_timeout(timeout))
@@ -257,10 +297,13 @@ def rewind_agent(agent: YiemAgent, exchanges: int = 1) -> UserMessage: ...
 @overload
 def rewind_agent(agent: YiemAgent, exchanges: None) -> UserMessage | None: ...
 def rewind_agent(agent: YiemAgent, exchanges: int | None = 1) -> UserMessage | None:
-    """Drop the last exchanges (None: the whole history), and return the first user message dropped.
+    """Drop the last exchanges from the history, and return the first user's message that was dropped.
 
-    Pending approvals go with their exchange. Raises `AgentBusyError` during a run. An empty history raises
-    `ConflictError`, unless all was to be dropped: that returns None.
+    An exchange is a user's message and all that follows it, including calls that wait for approval. With
+    `exchanges=None` the whole history goes. The agent's `usage` and `cost` stay.
+
+    Raises `AgentBusyError` during a run. If the history has no user's message, it raises `ConflictError`, or with
+    `exchanges=None` returns None.
     """
     if exchanges is not None and (type(exchanges) is not int or exchanges < 1):
         raise ValueError(f"exchanges must be 1 or more, or None for all, not {exchanges!r}")
@@ -280,7 +323,7 @@ def rewind_agent(agent: YiemAgent, exchanges: int | None = 1) -> UserMessage | N
 
 
 def abort_agent(agent: YiemAgent) -> None:
-    """Abort the active run, if there is one: its caller gets `AbortedError`. Queued messages go on."""
+    """Abort the active run, if any, from any thread. Its caller gets `AbortedError`, and queued messages go on."""
     scheduler = scheduler_of(agent)
     if scheduler.active is None:
         scheduler.check_running()
@@ -288,5 +331,9 @@ def abort_agent(agent: YiemAgent) -> None:
 
 
 def stop_agent(agent: YiemAgent, *, drain: bool = False, timeout: float | None = 5) -> None:
-    """Abort the active run and fail queued messages, or with `drain` answer them first. Returns by `timeout`."""
+    """Stop the agent for good: abort the active run, and fail queued messages with `AgentStoppedError`.
+
+    With `drain`, they first get `timeout` seconds to be answered. Either way it returns within `timeout`. Responses can
+    still be taken afterwards, and the agent's model and MCP clients stay open.
+    """
     scheduler_of(agent).stop(STOPPED, drain=drain, timeout=check_timeout(timeout))

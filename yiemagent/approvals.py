@@ -33,7 +33,11 @@ def _reason(reason: object) -> str:
 
 @frozen
 class Approve:
-    """Lets a call run. `arguments`, if given, take the place of all the model's. `by` says who decided."""
+    """A decision that lets a pending call run. Use it in place of True, to edit the call or to say who decided.
+
+    `arguments`, if given, replace all of the model's, and are checked in the same way. The model is told what really
+    ran. `by` is a name or an id, such as `user.pk`, which is kept in the `Decision` and not shown to the model.
+    """
 
     arguments: dict[str, Any] | None = field(default=None, converter=_edited_arguments)
     by: str | int | None = field(default=None, kw_only=True, converter=_who)
@@ -41,7 +45,10 @@ class Approve:
 
 @frozen
 class Deny:
-    """Refuses a call. The model reads `reason`, but not `by`."""
+    """A decision that refuses a pending call. Use it in place of False, to say why or who decided.
+
+    The model reads `reason`. `by` is a name or an id, which is kept in the `Decision` and not shown to the model.
+    """
 
     reason: str = field(default="", converter=_reason)
     by: str | int | None = field(default=None, kw_only=True, converter=_who)
@@ -53,7 +60,14 @@ DecisionLike: TypeAlias = bool | str | Approve | Deny
 @sealable("arguments")
 @frozen(kw_only=True)
 class Decision:
-    """The record of a decision, kept on the call's result. `arguments` is None unless they were edited."""
+    """The record of a decision, which the library keeps in the `decision` of the call's `ToolResultMessage`.
+
+    - `approved` says whether the person allowed the call.
+    - `at` is when the decision was given to the library, in UTC.
+    - `by` is the string or integer from `Approve` or `Deny`, or None. A UUID has become a string.
+    - `reason` is that of a denial.
+    - `arguments` is the dict of edited arguments, or None if the model's were left as they were.
+    """
 
     approved: bool
     at: datetime = field(factory=lambda: datetime.now(UTC))

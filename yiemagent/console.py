@@ -14,7 +14,10 @@ __all__ = ["ConsoleSink"]
 
 
 class ConsoleSink:
-    """An `event_sink` that writes a line to `file` or stdout for each turn, call, result and answer."""
+    """An `event_sink` that writes a line for each turn, call, result, error and answer.
+
+    It writes to `file`, or to standard output, and cuts each line to `width` characters.
+    """
 
     def __init__(self, file: TextIO | None = None, *, width: int = 120) -> None:
         self._file = file

@@ -8,7 +8,11 @@ from .models import NO_USAGE, LLMUsage
 
 
 class AgentError(Exception):
-    """The base of the library's errors. One that ends a run carries that run's `run_id`, `usage` and `cost`."""
+    """The base of the library's errors.
+
+    One that ends a run has that run's `run_id`, and the `usage` and `cost` that it had spent. On any other, `run_id` is
+    None. If a callback's exception fails a run, that exception is the error's `__cause__`.
+    """
 
     run_id: str | None = None
     usage: LLMUsage = NO_USAGE
@@ -27,7 +31,12 @@ class Complaint:
 
 
 class LLMError(AgentError):
-    """The model could not be reached, refused the request, or sent something that is no reply."""
+    """The model could not be reached, refused the request, or sent something that is no reply.
+
+    `status` is the HTTP status, if there was one. `retryable` says whether another try might succeed, and `retry_after`
+    is the pause in seconds that the server asked for. Your own `llm_call` can raise one with `retryable=True`, to be
+    tried again.
+    """
 
     _complaint = Complaint()
 
@@ -41,7 +50,7 @@ class LLMError(AgentError):
 
 
 class ContextOverflowError(LLMError):
-    """The request does not fit the model's window."""
+    """The request does not fit the model's window. A run ends in this only if it cannot shorten it enough."""
 
 
 class OptionError(LLMError, ValueError):
@@ -61,7 +70,10 @@ def complaint_of(error: LLMError) -> Complaint:
 
 
 class MCPError(AgentError):
-    """A tool server could not be reached, or answered with an error, whose `code` and `data` are then here."""
+    """A tool server could not be reached, or answered with a JSON-RPC error, whose `code` and `data` are then here.
+
+    In a run, the model reads it as the result of its call, and the run goes on.
+    """
 
     def __init__(self, message: str = "", *, code: int | None = None, data: Any = None) -> None:
         super().__init__(message)
@@ -70,11 +82,11 @@ class MCPError(AgentError):
 
 
 class LimitError(AgentError):
-    """A run or its input passed a limit."""
+    """A run reached one of its `Limits`, or a message or a reply's number of calls passed a fixed limit."""
 
 
 class OutputError(AgentError):
-    """The model gave no valid `output_type`. `raw` is its last attempt."""
+    """The model gave no valid value of the `output_type` in three tries, or refused. `raw` is its last answer."""
 
     def __init__(self, message: str = "", *, raw: str = "") -> None:
         super().__init__(message)
@@ -82,19 +94,33 @@ class OutputError(AgentError):
 
 
 class AbortedError(AgentError):
-    """The run was aborted."""
+    """The run was aborted: by `abort_agent`, through its signal, or because its stream was closed.
+
+    If `stop_agent` aborted it, the error is an `AgentStoppedError` too.
+    """
 
 
 class ApprovalPendingError(AgentError):
-    """Tool calls wait for a decision, so the conversation takes no new message."""
+    """Tool calls wait for a decision, so the conversation takes no new message.
+
+    Decide with `resume_agent`, or drop the exchange with `rewind_agent`. A run with a `parent` raises this too, where
+    another would pause.
+    """
 
 
 class ConflictError(AgentError, ValueError):
-    """The call does not fit the conversation as it now is: a reused `request_id`, a stale decision."""
+    """The call does not fit the conversation as it now is.
+
+    For example, a `request_id` was used for another message, a decision is stale, or there is nothing to resume.
+    """
 
 
 class AgentBusyError(AgentError):
-    """A queue stayed full, a conversation stayed held, or the call could only deadlock."""
+    """The agent or the conversation is in use.
+
+    A queue stayed full, another request held the conversation for too long, or a rewind came during a run: try again
+    later. It is also raised when a tool waits on its own agent, which could only deadlock.
+    """
 
 
 class AgentStoppedError(AgentError):
@@ -102,7 +128,7 @@ class AgentStoppedError(AgentError):
 
 
 class AgentTimeoutError(AgentError, TimeoutError):
-    """A wait or a run passed its `timeout`."""
+    """A wait or a run passed its `timeout`. After that of `take_response`, the run goes on."""
 
 
 class RunStoppedError(AbortedError, AgentStoppedError):

@@ -54,12 +54,12 @@ def _class_of(data: Mapping[str, Any]) -> Any:
 
 
 def dump_messages(messages: Iterable[Message]) -> list[dict[str, Any]]:
-    """Messages as JSON-ready dicts, with nothing lost."""
+    """Turn messages into dicts for `json.dumps`. Nothing is lost, so `load_messages` gives the same messages back."""
     return [converter.unstructure(sealed_copy(message)) for message in messages]
 
 
 def load_messages(data: Iterable[Mapping[str, Any]]) -> tuple[Message, ...]:
-    """The reverse of `dump_messages`."""
+    """Turn the dicts from `dump_messages` back into messages. Raises `ValueError`, naming the item, for any other."""
     loaded = []
     for index, each in enumerate(data):
         try:

@@ -32,7 +32,16 @@ def _at_least(least: int, *, optional: bool = True) -> Any:
 
 @frozen
 class Limits:
-    """Bounds for each run; None lifts one. A longer tool result is cut. The others raise `LimitError`."""
+    """The bounds on each run of an agent. None lifts one.
+
+    - `max_turns` is how often the model may be asked, not counting retries.
+    - `max_result_chars` is the most text in one tool's result. A longer one is cut, with a note for the model.
+    - `max_tokens` counts the run's input and output tokens together.
+    - `max_cost` is in the currency of the model's `ModelCost`, which must be given.
+
+    Turns, tokens and cost are checked before each turn, and raise `LimitError`. So a run can pass the last two by what
+    one turn and its tools spend.
+    """
 
     max_turns: int | None = field(default=50, validator=_at_least(1))
     max_result_chars: int | None = field(default=100_000, validator=_at_least(1))
@@ -42,7 +51,12 @@ class Limits:
 
 @frozen
 class Retry:
-    """How often a model call is tried in all, and the longest pause between tries, in seconds."""
+    """How a model call is tried again, after an `LLMError` that is `retryable`.
+
+    `attempts` counts the first try too, so 1 means no retry. The pauses double from about half a second, or are what
+    the server asks for, up to `max_delay` seconds. Nothing is retried once text has reached a stream, or a sink that
+    may show it, except in a stored run.
+    """
 
     attempts: int = field(default=4, validator=_at_least(1, optional=False))
     max_delay: float = field(default=60, validator=_at_least(0, optional=False))

@@ -27,6 +27,8 @@ def _fixed(instance: object, attribute: "Attribute[Any]", value: object) -> None
 
 @frozen
 class TextContent:
+    """A block of text in a message or in a tool's result."""
+
     text: str = field(validator=instance_of(str))
     type: Literal["text"] = field(default="text", kw_only=True, repr=False, validator=_fixed)
 
@@ -57,7 +59,7 @@ class ImageContent:
 
     @classmethod
     def from_file(cls, path: str | os.PathLike[str]) -> Self:
-        """Read a PNG, JPEG, GIF or WebP file. Its first bytes give the type, as names are often wrong."""
+        """Read a PNG, JPEG, GIF or WebP file, whatever its name. Raises `ValueError` for any other."""
         raw = Path(path).read_bytes()
         if mime_type := image_type(raw):
             return cls(base64.b64encode(raw).decode(), mime_type)
@@ -72,7 +74,10 @@ def image_type(start: bytes) -> str | None:
 
 @frozen
 class FileContent:
-    """A PDF or a text file: base64 `data` with its `mime_type`, or a `url` that the model's server fetches."""
+    """A PDF or a text file: base64 `data` with its `mime_type`, or a `url` that the model's server fetches.
+
+    It can be part of a user's message or of a tool's result. `filename` is the name that the model is told.
+    """
 
     data: str | None = field(default=None, repr=lambda data: f"<{len(data or '')} characters>", metadata=ESSENTIAL)
     mime_type: str | None = field(default=None, metadata=ESSENTIAL)
@@ -96,7 +101,7 @@ class FileContent:
 
     @classmethod
     def from_file(cls, path: str | os.PathLike[str]) -> Self:
-        """Read a PDF, or a text file in UTF-8."""
+        """Read a PDF, or a text file in UTF-8. Raises `ValueError` for any other file, and for an empty one."""
         raw = Path(path).read_bytes()
         is_pdf = raw.startswith(b"%PDF-")
         if not is_pdf and not _is_text(raw):
@@ -143,7 +148,13 @@ def _utc(moment: datetime) -> datetime:
 @sealable("arguments", "opaque")
 @frozen
 class AgentToolCall:
-    """A call that a model asked for."""
+    """A call that a model asked for.
+
+    - `id` pairs the call with its result, and `name` is the tool's.
+    - `arguments` are as the model gave them, before any check.
+    - `error` says why the arguments could not be read. Such a call has empty `arguments`, and never runs.
+    - `opaque` holds what the provider wants back with the call, such as a signature.
+    """
 
     id: str = field(validator=instance_of(str))
     name: str = field(validator=instance_of(str))
@@ -181,6 +192,14 @@ class HasText:
 @sealable("metadata")
 @frozen
 class UserMessage(HasText):
+    """What a user said.
+
+    Give `content` as a string, or as a list of strings, `ImageContent` and `FileContent`. `timestamp` defaults to now,
+    in UTC. `metadata` is yours: it is stored as JSON, and never sent to the model.
+
+    In a history, each read of a message's dicts gives a new copy, so nothing can alter the history through them.
+    """
+
     content: tuple[Content, ...] = field(converter=to_content)
     timestamp: datetime = field(factory=_now, converter=_utc)
     metadata: dict[str, Any] = field(factory=dict, kw_only=True)
@@ -191,6 +210,19 @@ class UserMessage(HasText):
 @sealable("metadata", "opaque", "_kept")
 @frozen
 class AssistantMessage(HasText):
+    """A reply of the model.
+
+    - `content` has its `ReasoningContent` and `TextContent`.
+    - `api`, `provider` and `model` say who answered, as far as that is known.
+    - `usage` has the tokens of this reply alone.
+    - `stop_reason` is as on a `Response`. It may also be "tool_calls", or "pause_turn" if the provider paused its own
+      tools and the model was asked again.
+    - `error_message` is None in the library's messages. If your own `llm_call` returns one with it, the turn fails.
+    - `timestamp` and `metadata` are as on a `UserMessage`.
+    - `opaque` holds what the provider wants back, such as signed reasoning. It is sent only to the server and model
+      that `origin` names.
+    """
+
     content: tuple[Content, ...] = field(default=(), converter=to_content)
     api: str = ""
     provider: str = ""
@@ -215,6 +247,8 @@ def kept_of(message: AssistantMessage) -> dict[str, Any]:
 @loads_old_pickles
 @frozen
 class AssistantMessageToolCall(AssistantMessage):
+    """A reply that asks for `tool_calls`. In a history, a `ToolResultMessage` for each call follows it, in order."""
+
     stop_reason: str = "tool_calls"
     # Repeated, because attrs moves a redefined field to the end and the positions must stay the parent's.
     error_message: str | None = None
@@ -226,6 +260,16 @@ class AssistantMessageToolCall(AssistantMessage):
 @sealable("details", "metadata")
 @frozen
 class ToolResultMessage(HasText):
+    """The result of one tool call, as the history keeps it.
+
+    - `tool_call_id` and `tool_name` say which call it answers.
+    - `content`, `details` and `usage` are those of the `AgentToolResult`, with `details` as JSON values.
+    - `added_tool_names` are the tools that a call to `listTools` brought in.
+    - `is_error` is true if the call failed or did not run.
+    - `timestamp` and `metadata` are as on a `UserMessage`.
+    - `decision` is the `Decision`, if a person was asked.
+    """
+
     tool_call_id: str = field(validator=instance_of(str))
     tool_name: str = field(validator=instance_of(str))
     content: tuple[Content, ...] = field(default=(), converter=to_content)

@@ -15,7 +15,11 @@ T = TypeVar("T")
 @loads_old_pickles
 @frozen
 class LLMUsage:
-    """Token counts. `input_tokens` includes those read from and written to the cache, and `output_tokens` reasoning."""
+    """Counts of tokens. Two can be added with `+`.
+
+    `input_tokens` includes `cache_read_tokens` and `cache_write_tokens`, and `output_tokens` includes
+    `reasoning_tokens`. A count that the server did not report is 0.
+    """
 
     input_tokens: int = 0
     output_tokens: int = 0
@@ -32,7 +36,10 @@ NO_USAGE = LLMUsage()
 
 @frozen
 class ModelCost:
-    """Prices for a million tokens. A cache price that is not given is the input price."""
+    """A model's prices for a million tokens of each kind, in any one currency. Each `cost` is then in that currency.
+
+    A cache price that is not given is the `input` price.
+    """
 
     input: float = field(default=0.0, validator=ge(0))
     output: float = field(default=0.0, validator=ge(0))
@@ -46,7 +53,18 @@ def _modalities(names: Iterable[str]) -> tuple[str, ...]:
 
 @frozen
 class LLMModel:
-    """Facts about a model. Its prices give `cost`, and requests are fitted to its `context_window`."""
+    """Facts about a model. Give it to a client in place of the model's name, or to the agent as `model`.
+
+    - `id` is the name by which the server knows the model.
+    - `name` and `reasoning` are labels for your own use, and change no request.
+    - `provider` is recorded on replies and in traces.
+    - `base_url` is the default for the client's.
+    - `input` says what the model reads. Without "image", the clients send a note in place of each image.
+    - `cost` has its prices. Without them, no cost is worked out.
+    - `context_window` is the most tokens that it takes. Requests are shortened to fit, and the history stays whole.
+    - `max_tokens` is the length of its longest reply, for which room is left in the window. It is also the default
+      output limit of `AnthropicMessages`.
+    """
 
     id: str = field(validator=instance_of(str))
     name: str = ""

@@ -30,11 +30,13 @@ Attributes = dict[str, Any]
 
 
 class OtelSink:
-    """An `event_sink` for agents and for `serve_tools`; they may share one.
+    """An `event_sink` that records runs as OpenTelemetry spans. It needs the `otel` extra.
 
-    A run's span is a child of its sender's, and turns and tools are children of the run's. A tool's span is current
-    while it runs, and goes to MCP servers in `_meta`. Messages, arguments, results and error texts are recorded only
-    with `capture_content`.
+    Any number of agents, and `serve_tools`, may share one. `tracer_provider` defaults to the global one. Messages,
+    arguments, results and the texts of errors are recorded only with `capture_content`.
+
+    A run's span is a child of its sender's, and those of turns and tools are children of the run's. A tool's span is
+    current while it runs, and goes to MCP servers in `_meta`.
     """
 
     def __init__(self, tracer_provider: trace.TracerProvider | None = None, *, capture_content: bool = False) -> None:

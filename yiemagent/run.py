@@ -24,7 +24,10 @@ TRACE_HEADERS: ContextVar[Mapping[str, str] | None] = ContextVar("yiemagent_trac
 
 
 class AbortSignal:
-    """Set when the work should end: on abort, on stop, and when time runs out."""
+    """Says that work should end: after an abort or a stop, or when time has run out. Any thread may use it.
+
+    Python cannot kill a thread, so a tool that takes long should look at `run.signal` now and then.
+    """
 
     __slots__ = ("_changed", "_reason", "_watchers")
 
@@ -35,15 +38,16 @@ class AbortSignal:
 
     @property
     def aborted(self) -> bool:
+        """Whether the signal is set. Once it is, it stays so."""
         return self._reason is not None
 
     def wait(self, timeout: float | None = None) -> bool:
-        """Sleep for `timeout` seconds or until aborted. True if aborted."""
+        """Sleep for `timeout` seconds, or until the signal is set. Returns whether it is set."""
         with self._changed:
             return self._changed.wait_for(lambda: self.aborted, timeout)
 
     def abort(self, reason: AgentError | None = None) -> None:
-        """Set the signal. The first `reason` is the error that the work ends in."""
+        """Set the signal. The work ends in the first `reason` that is given, or by default in an `AbortedError`."""
         with self._changed:
             if self._reason is None:
                 self._reason = reason or AbortedError("The run was aborted.")
@@ -92,7 +96,14 @@ class on_abort:
 
 @frozen(kw_only=True, eq=False)
 class RunContext(Generic[Deps]):
-    """Given to any callback that declares a parameter named `run`. `RunContext(deps=...)` builds one for a test."""
+    """What a tool or another callback knows of its run. It gets one if it declares a parameter named `run`.
+
+    - `deps` is the object that was sent with the message. Annotate with `RunContext[T]` to give it a type.
+    - `signal` is set when the work should end.
+    - `run_id` and `session_id` say which run and conversation this is.
+    - `tool_call_id` and `tool_name` are set in a tool and in the hooks around it.
+    - `event_sink` is for a context that you build in a test, and gets what `emit` sends. It is no attribute.
+    """
 
     deps: Deps = field(default=None, repr=False)
     signal: AbortSignal = field(factory=AbortSignal, repr=False)
@@ -104,10 +115,10 @@ class RunContext(Generic[Deps]):
     _state: Any = field(default=None, repr=False, alias="_state")
 
     def emit(self, event: Event) -> None:
-        """Send an event to the agent's sink and stream, marked with this run's ids.
+        """Send an event of your own to the agent's sinks, stream and watchers, marked with this run's ids.
 
-        The library's events of another run, such as an inner agent's, go out as this tool's progress. As they are, a
-        reader would take that run's text for this one's, and its end for this one's end.
+        The library's events of another run go out as this tool's progress, so that no reader takes them for this run's.
+        So an agent inside a tool can have `event_sink=run.emit`.
         """
         if not isinstance(event, Event):
             raise TypeError(f"emit takes an Event, not {type(event).__name__}; a tool can call run.progress(value)")

@@ -15,10 +15,11 @@ __all__ = ["InProcessServer", "ScriptedModel", "tool_call"]
 
 
 class ScriptedModel:
-    """An `llm_call` that gives these replies in order, and keeps a copy of each request in `requests`.
+    """An `llm_call` that gives these replies in order, and keeps a copy of each request in the list `requests`.
 
-    A reply is anything that an `llm_call` may return, a list of `tool_call`s for one batch, an exception to raise, or
-    a function of the request that returns one of those.
+    A reply is a string, a `tool_call`, a list of those calls to make together, or anything else that an `llm_call` may
+    return. It may also be an exception to raise, or a function of the request that returns any of these. When no reply
+    is left, it raises `LLMError`.
     """
 
     def __init__(self, *replies: Any) -> None:
@@ -41,6 +42,6 @@ class ScriptedModel:
 
 
 def tool_call(name: str, /, **arguments: Any) -> dict[str, Any]:
-    """A reply that calls one tool."""
+    """A reply for `ScriptedModel` that calls the tool `name`. To give an `output_type`'s value, call "final_answer"."""
     block = {"type": "tool_call", "id": os.urandom(5).hex()[:9], "name": name, "arguments": to_json(arguments)}
     return {"content": [block]}

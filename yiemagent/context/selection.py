@@ -33,9 +33,10 @@ Tools = Mapping[str, AgentTool]
 
 
 def select_tools(max_tools: int = 20, *, pinned: Iterable[str | AgentTool] = ()) -> ContextStep:
-    """Offer at most `max_tools`: `listTools`, the pinned ones, those in recent use, and the best matches in words.
+    """A step that offers the model at most `max_tools` tools. If the agent has no more than that, it changes nothing.
 
-    With no more tools than that, it changes nothing.
+    It offers the `pinned` tools (given as tools or by name), those in recent use, and those whose words best match the
+    user's message. One place goes to the tool `listTools`, with which the model can search for the rest.
     """
     check_count(max_tools, "max_tools", least=2)
     given = [pinned] if isinstance(pinned, str) else pinned

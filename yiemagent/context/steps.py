@@ -20,7 +20,12 @@ class ContextStep(Protocol):
 
 
 def chain(*steps: Callable[..., AgentContext]) -> ContextStep:
-    """The steps in order. The first gets the `AgentState`, and each later one what the one before it returned."""
+    """Join steps into one for `prepare_context`. Each function of `yiemagent.context` returns such a step.
+
+    A step of your own is a function that returns an `AgentContext`. The first gets the `AgentState`, and each later one
+    gets what the one before it returned. Steps are called on the run's thread before each turn. If one raises, the run
+    fails.
+    """
     adapted = [with_run(each, "a context step") for each in steps]
 
     def step(state: AgentState | AgentContext, run: RunContext | None = None) -> AgentContext:
@@ -34,7 +39,11 @@ def chain(*steps: Callable[..., AgentContext]) -> ContextStep:
 
 
 def add_to_system_prompt(text_for: Callable[[RunContext], str | None]) -> ContextStep:
-    """Append `text_for(run)` before each turn. Text that changes from turn to turn defeats the prompt cache."""
+    """A step that adds what `text_for(run)` returns to the end of the system prompt. None adds nothing.
+
+    The function gets the `RunContext`, on the run's thread, before each turn. If it raises, the run fails. Text that
+    changes from turn to turn defeats the provider's prompt cache.
+    """
     if not callable(text_for):
         raise TypeError("add_to_system_prompt takes a function of the RunContext; fixed text belongs in system_prompt")
     refuse_async(text_for, "the function given to add_to_system_prompt")
@@ -49,9 +58,10 @@ def add_to_system_prompt(text_for: Callable[[RunContext], str | None]) -> Contex
 
 
 def forget_old(max_messages: int) -> ContextStep:
-    """Bound the agent's memory: past `max_messages`, the oldest exchanges leave `agent.messages`. A store keeps them.
+    """A step that bounds the agent's memory: past `max_messages`, the oldest exchanges leave `agent.messages`.
 
-    The current exchange always stays whole.
+    It cuts down to about 60% of the limit, so that the start of the prompt stays the same for many turns. The current
+    exchange always stays whole, and a store keeps everything.
     """
     check_count(max_messages, "max_messages", least=1)
 

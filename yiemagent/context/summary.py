@@ -37,10 +37,15 @@ _LONG_AGO = datetime(1970, 1, 1, tzinfo=UTC)
 def summarize(
     llm_call: Callable[..., Any] | None = None, *, max_tokens: int | None = None, instructions: str = _INSTRUCTIONS
 ) -> ContextStep:
-    """When the history passes `max_tokens`, send a summary in place of its older half. History itself is unchanged.
+    """A step that sends a summary in place of the older exchanges, once the history passes `max_tokens`.
 
-    `llm_call` writes it (default: the agent's), once, and it is saved with the session. `max_tokens` defaults to half
-    the model's window, or to 16,000. If writing fails, that run just leaves the old exchanges out.
+    - `llm_call` writes the summary, and defaults to the agent's. What it spends counts towards the run.
+    - `max_tokens` defaults to half the model's window, or to 16,000 if that is not known.
+    - `instructions` is the system prompt for writing the summary.
+
+    The history itself is unchanged. The summary is saved with the conversation, and is written again only when a run
+    finds that the messages after it pass the limit. If writing fails, the run sends an `ErrorEvent` and leaves the old
+    exchanges out.
     """
     if llm_call is not None:
         if not callable(llm_call):

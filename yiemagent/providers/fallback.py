@@ -20,8 +20,9 @@ from ._client import ChatClient
 class Fallback:
     """An `llm_call` that tries each of its members in order, for each turn, until one answers.
 
-    Any `LLMError` passes the turn on, unless text has reached a caller who cannot take it back.
-    The agent's `Retry` repeats the whole round.
+    A member is a client or any other `llm_call`. Any `LLMError` passes the turn on, unless text has reached a caller
+    who cannot take it back. If all fail, one `LLMError` names each failure, and the agent's `Retry` repeats the round
+    if any was transient. Each member is charged at its own prices, and requests are fitted to the first one's window.
     """
 
     def __init__(self, first: Callable[..., Any], *others: Callable[..., Any]) -> None:

@@ -13,16 +13,24 @@ class _OpenAIClient(HttpChatClient):
 
 
 class OpenAIChat(_OpenAIClient):
-    """An `llm_call` for any OpenAI-compatible server. Share one among threads and agents; it survives a fork.
+    """An `llm_call` for any server with OpenAI's chat completions. Threads, agents and forks can share one.
 
-    `model` is a name, or an `LLMModel` whose prices and window then apply. `base_url` and `api_key` default to
-    `OPENAI_BASE_URL` and `OPENAI_API_KEY`; a local server needs no key. `stream=None` streams only under
-    `stream_agent`. `timeout` bounds each request as a whole, in seconds. Other keywords, such as `temperature`,
-    go into each request.
+    - `model` is a name, or an `LLMModel` whose prices and window then apply. It is kept, as an `LLMModel`, in the
+      attribute `model`.
+    - `base_url` defaults to the model's, then to `OPENAI_BASE_URL`, and then to OpenAI's own.
+    - `api_key` defaults to `OPENAI_API_KEY`. With `""`, none is sent.
+    - `stream` says whether replies are streamed. With None, they are under `stream_agent` and in stored runs.
+    - `timeout` bounds each request as a whole, in seconds.
+    - `headers` are added to each request.
+    - `auth`, `verify` and `cert` are as in the requests library.
+    - `output_mode` says how an `output_type` is asked for: "tool" offers a tool named `final_answer`, and "native" uses
+      the provider's own schema option. None tries the tool, and the schema option after an answer in prose.
+    - `hosted_tools` are dicts for tools that the provider runs, such as web search. They are sent as given, and hooks
+      and approvals do not see their calls.
+    - `options`, such as `temperature=0`, go into each request.
 
     `api_key` and `headers` may be functions of the `RunContext`. They are called on the run's thread for each request,
-    and once more after a 401; if one raises, the run fails. `auth`, `verify` and `cert` are as in requests.
-    `output_mode` says how an `output_type` is asked for, and `hosted_tools` are tools that the provider runs.
+    and once more after a 401. If one raises, the turn fails. A request that fails raises `LLMError`.
     """
 
     def _path(self, base: str) -> str:

@@ -18,7 +18,15 @@ Position = tuple[float, str]
 
 @frozen
 class SessionInfo:
-    """One conversation in a list. `preview` is the start of its first message, and `pending` says if a call waits."""
+    """One conversation, as `Sessions.list` gives it.
+
+    - `id` opens it on the same `Sessions` that listed it.
+    - `owner` is what was given to `Sessions.of`, as a string, or None if it has no owner.
+    - `updated` is when it last changed, in UTC.
+    - `preview` is the first 100 characters of its first message.
+    - `pending` says whether a call waits for a decision.
+    - `usage` and `cost` are the totals of its runs.
+    """
 
     id: str
     owner: str | None

@@ -59,13 +59,24 @@ class EventStream(Iterator[Event], AbstractContextManager["EventStream"]):
 
 
 class Sessions:
-    """Stored conversations. `factory(**kw)` builds a new agent for each `open`, and for each stored run.
+    """Conversations in a store, which any process can go on with. Build one at import, and share it among threads.
 
-    A holder that crashes keeps its conversation for at most `lease` seconds.
+    There are two ways to answer a message. `open` and `stream` run on the caller's thread. `prompt` makes a *stored
+    run*: the message waits in the store, any worker answers it, and anyone can `watch`. Either way, the one who runs
+    holds the conversation's *lease*, which keeps all others out.
 
-    The other two are for stored runs. `load_deps` turns the JSON that was given as `deps` into the run's own object.
-    It is called on the worker, and if it raises, the run fails. `wake(id)` must see to it that some process calls
-    `work(id)` soon; by default a thread of this one does. It is called on any thread, and what it raises is logged.
+    - `factory(**kw)` builds a new `YiemAgent` for each `open`, `stream` and stored run, on the thread that will run it.
+      What it raises goes to the caller, or fails the stored run.
+    - `store` is a `SQLiteStore`, a `PostgresStore` or any other `Store`.
+    - `lease` is for how many seconds, at most, a process that has crashed keeps a conversation from the others.
+    - `load_deps(deps)` turns the JSON `deps` of a stored run, unless they are None, into the run's own object. It is
+      called on the worker, and if it raises, the run fails.
+    - `wake(id)` must see to it that some process soon calls `work(id)`. It is called on any thread, and what it raises
+      is logged. By default, up to 64 threads of this process do the work.
+
+    An `id` is a string of 1 to 256 characters, and one that is new names an empty conversation. Whoever has an id can
+    reach its conversation, so use `of` for any id from a browser. A method raises `StoreError` if the store fails, or
+    if it needs an `ExtendedStore` and the store is none.
     """
 
     def __init__(
@@ -94,7 +105,10 @@ class Sessions:
         self._prefix: str | None = None
 
     def of(self, owner: Owner) -> Self:
-        """The same sessions, narrowed to one owner's conversations. No id then reaches anyone else's."""
+        """Return the same sessions, narrowed to one owner's conversations. No id then reaches anyone else's.
+
+        Ids in the results are the owner's own. The owners `7` and `"7"` are the same one.
+        """
         if self._prefix is not None:
             raise ValueError("these sessions are already one owner's; call `of` on the whole")
         narrowed = copy(self)
@@ -109,7 +123,11 @@ class Sessions:
 
     @contextmanager
     def open(self, id: str, *, timeout: float | None = 30, **kw: Any) -> Iterator[YiemAgent]:
-        """The conversation's agent, for a `with` block. Raises `AgentBusyError` if another holds it past `timeout`."""
+        """Take the lease for a `with` block, and give the conversation's agent, which saves each step as it goes.
+
+        `kw` goes to the factory. Raises `AgentBusyError` if another holds the conversation for all of `timeout`
+        seconds. At the end of the block the agent is stopped.
+        """
         lease = self._worker.new_lease(self._ids(id))
 
         def hold() -> Generator[YiemAgent, None, None]:
@@ -131,10 +149,13 @@ class Sessions:
         options: Mapping[str, Any] | None = None,
         **kw: Any,
     ) -> EventStream:
-        """`stream_agent` for a view whose body runs after it returns.
+        """Do `open` and `stream_agent` in one, for a view whose body is read after the view has returned.
 
-        It takes the lease now, waiting up to `wait`, and raises now if the conversation cannot take the message.
-        `timeout` is one deadline for that wait and the run.
+        It takes the lease now, and raises `AgentBusyError` if that takes more than `wait` seconds. It also raises now
+        if the conversation cannot take the message. `timeout` is one deadline for that wait and the run.
+
+        Returns an iterator of events, which has `close()` and works in a `with` block. Closing or dropping it aborts
+        the run, and gives up the lease.
         """
         given = RunInput(to_user_message(message), deps, output_type, request_id, options)
         scope = CancelScope(check_timeout(timeout))
@@ -171,9 +192,15 @@ class Sessions:
         timeout: float | None = None,
         **kw: Any,
     ) -> Ticket:
-        """Store a message for any worker to answer. It may join the run under way. `timeout` bounds its run.
+        """Store a message for any worker to answer, and return a `Ticket` for `take_response` or `watch`.
 
-        `deps`, `options` and `kw` (for the factory) must be JSON values. A repeat gets the same ticket.
+        - `request_id` makes a repeat safe, as it gets the same ticket. Without one, an id is made.
+        - `deps` (for `load_deps`), `options` (for the model) and `kw` (for the factory) must be JSON values. If they
+          equal those of the run under way, the message may join that run after its current tool calls.
+        - `timeout` bounds the run, in seconds from when a worker takes it up.
+
+        It never waits for a run. While calls wait for a decision, the message waits behind them. Raises
+        `AgentBusyError` if 16 prompts are waiting, and `ConflictError` if the `request_id` was used for something else.
         """
         given = RunInput(to_user_message(message), deps, None, _or_new(request_id), options)
         return Ticket(send(self._worker, self._ids(id), given, "input", check_timeout(timeout), kw))
@@ -189,7 +216,7 @@ class Sessions:
         timeout: float | None = None,
         **kw: Any,
     ) -> Ticket:
-        """As `prompt`, but for a run of its own, after all prompts."""
+        """Do as `prompt`, but give the message a run of its own, after all prompts. Up to 32 can wait."""
         given = RunInput(to_user_message(message), deps, None, _or_new(request_id), options)
         return Ticket(send(self._worker, self._ids(id), given, "follow-up", check_timeout(timeout), kw))
 
@@ -204,12 +231,19 @@ class Sessions:
         timeout: float | None = None,
         **kw: Any,
     ) -> Ticket:
-        """Store a decision on each pending call, for any worker to go on. Raises `ConflictError` if they are stale."""
+        """Store a decision on each pending call, for any worker to go on with the run, and return a `Ticket`.
+
+        `decisions` is as for `resume_agent`. The other arguments are as for `prompt`, and those of the paused run are
+        not kept. To check edited arguments, it calls the factory and `load_deps` on this thread.
+
+        Raises `ConflictError`, and stores nothing, if the ids are not exactly the pending ones, if edited arguments are
+        invalid, or if someone else has just decided.
+        """
         given = RunInput(None, deps, None, _or_new(request_id), options, decisions)
         return Ticket(send_decision(self._worker, self._ids(id), given, check_timeout(timeout), kw))
 
     def ticket(self, id: str, request_id: str) -> Ticket:
-        """That ticket again, in any process. Raises `ConflictError` if there is none."""
+        """Get a stored run's `Ticket` again, in any process. Raises `ConflictError` if there is none."""
         if not isinstance(request_id, str):
             raise TypeError(f"request_id is a string, such as ticket.request_id, not {type(request_id).__name__}")
         source = StoredTicket(self._worker, self._ids(id), request_id)
@@ -217,10 +251,16 @@ class Sessions:
         return Ticket(source)
 
     def watch(self, id: str, *, after: str | Ticket | None = None, timeout: float | None = None) -> Watch:
-        """The events of stored runs, until nothing runs or can run, or until `timeout`. Closing it changes nothing.
+        """Follow the events of the conversation's stored runs, from any process. `after` says where they begin:
 
-        They begin after the event whose `cursor` is `after`, or else at the start of the run under way. With a ticket
-        as `after`, they begin at the start of the run that was under way or next when its message was sent.
+        - With None, at the start of the run under way.
+        - With a `Ticket`, at the start of the run that was under way, or next, when its message was sent. Use this
+          after `prompt`, as a quick run may be over before you watch.
+        - With an event's `cursor`, after that event. A cursor that is gone or malformed counts as None.
+
+        Returns an iterator of events, which has `close()` and works in a `with` block. It ends, with no error, when
+        nothing runs or can run, or after `timeout` seconds. Closing it leaves the run alone. A run that fails raises
+        nothing here: its `RunEndEvent` has the `error`.
         """
         place = source_of(after) if isinstance(after, Ticket) else after
         if isinstance(after, Ticket) and not (isinstance(place, StoredTicket) and place.ids[0] == self._ids(id)[0]):
@@ -236,7 +276,11 @@ class Sessions:
         return [message for job in jobs if (message := body_of(job).message)]
 
     def abort(self, id: str) -> bool:
-        """Abort the conversation's active run, in whichever process, or with no live worker. False if there is none."""
+        """Abort the conversation's active run, in whichever process it is. Returns False if there is none.
+
+        A stored run is stopped also if its worker is dead, or has yet to come. It keeps the question and the text so
+        far, as a response with `stop_reason="aborted"`. Queued messages go on.
+        """
         extended = self._backend.extended()
         if extended is None or not extended.poll([stored := self._ids(id)[0]])[stored].has_work:
             return self._store.request_abort(self._ids(id)[0])
@@ -245,24 +289,35 @@ class Sessions:
         return found
 
     def work(self, id: str) -> bool:
-        """Run what waits in this conversation, on this thread. False if another has it. Safe to call at any time."""
+        """Answer the messages that wait in this conversation, on this thread. This is what `wake` has a worker call.
+
+        It is safe to call twice, late or for nothing. Returns False if another holds the conversation, or after
+        `close`. A run's own error goes to its ticket, and is not raised here.
+        """
         return self._worker.work(self._ids(id)[0])
 
     def recover(self) -> int:
-        """Wake each conversation that has work and no live holder. Returns how many."""
+        """Call `wake` for each conversation that has work and no live worker, and return how many there are.
+
+        Call it now and then, so that a crashed run goes on even if nobody watches it or waits for its response.
+        """
         due = [each for each in self._backend.require("recover").ids_with_work() if each.startswith(self._prefix or "")]
         for each in due:
             self._worker.wake(each)
         return len(due)
 
     def close(self, timeout: float | None = 30) -> None:
-        """Let each stored run in this process finish its step, and leave the rest to other workers, from now on."""
+        """Before this process exits, let each of its stored runs finish its step, and leave the rest to other workers.
+
+        It waits for up to `timeout` seconds. Afterwards these sessions still store messages and watch, but do no stored
+        run. The store stays open.
+        """
         self._worker.close(check_timeout(timeout))
 
     # Reading. None of these takes the lease.
 
     def history(self, id: str, last: int | None = None) -> tuple[Message, ...]:
-        """All the messages saved so far, or only the `last` so many."""
+        """The messages saved so far, oldest first, or only the `last` so many. It does not wait for the lease."""
         loader = Loader(self._backend, *self._ids(id))
         if last is None:
             return loader.whole().messages
@@ -286,7 +341,10 @@ class Sessions:
         return found
 
     def list(self, limit: int = 50, before: SessionInfo | None = None) -> builtins.list[SessionInfo]:
-        """A page of conversations, the last changed first. `before` is the last one of the page before."""
+        """A page of up to `limit` conversations, the last changed first. `limit` is at most 1,000.
+
+        For the next page, give the last `SessionInfo` of this one as `before`.
+        """
         if type(limit) is not int or not 1 <= limit <= _LONGEST_PAGE:
             raise ValueError(f"limit must be a whole number from 1 to {_LONGEST_PAGE}, not {limit!r}")
         position = None if before is None else position_of(before, self._prefix)
@@ -295,13 +353,17 @@ class Sessions:
         return [describe_row(self._backend, row, self._prefix) for row in islice(used, limit)]
 
     def export(self, id: str) -> dict[str, Any]:
-        """All that is stored of a conversation, rewound and queued messages too, ready for `json.dumps`."""
+        """All that is stored of a conversation, as a dict for `json.dumps`.
+
+        It has the `id`, `owner`, `usage` and `cost`, the `messages` of the history, the `records` (which hold rewound
+        messages too), and the `jobs` of stored runs (which hold the messages that still wait).
+        """
         return export(self._backend, self._ids(id))
 
     # Erasing
 
     def delete(self, id: str, *, timeout: float | None = 30) -> None:
-        """Remove a conversation for good. It waits for the lease, as `open` does."""
+        """Remove a conversation for good. Raises `AgentBusyError` if another holds it for all of `timeout` seconds."""
         lease = self._worker.new_lease(self._ids(id))
 
         def delete() -> None:
@@ -311,7 +373,11 @@ class Sessions:
         guarded(delete, lease.close)
 
     def delete_all(self, *, timeout: float | None = 30) -> int:
-        """Remove all of one owner's conversations, aborting those that are in a run. Returns how many."""
+        """Remove all of one owner's conversations, and return how many. Call it on `sessions.of(owner)`.
+
+        It aborts their runs, and waits for each conversation as `delete` does. If that raises `AgentBusyError`, some
+        are left, so call it again. On the whole sessions it raises `ValueError`.
+        """
         if self._prefix is None:
             raise ValueError("delete_all erases one owner's conversations: call sessions.of(owner).delete_all()")
         store = self._backend.require("delete_all")
@@ -324,7 +390,10 @@ class Sessions:
         return removed
 
     def expire(self, older_than: float | timedelta) -> int:
-        """Remove conversations unchanged for that long (in seconds), but for busy ones. Returns how many."""
+        """Remove the conversations that have not changed for that many seconds, or for a `timedelta`. Returns how many.
+
+        It leaves those that are held, or have a stored run that can go on.
+        """
         seconds = older_than.total_seconds() if isinstance(older_than, timedelta) else older_than
         if seconds is None:
             raise TypeError("older_than must be a number of seconds or a timedelta")

@@ -8,9 +8,12 @@ from ._sql_extended import ExtendedSQLStore
 
 
 class PostgresStore(ExtendedSQLStore):
-    """Conversations in `yiemagent_` tables, which it makes on first use, over a pool of connections in each process.
+    """A store for workers on several machines. It needs the `postgres` extra, and makes its tables on first use.
 
-    `timeout` bounds each statement, with its wait for a free connection, also if the server has stopped answering.
+    - `dsn` is a PostgreSQL URL or connection string.
+    - `timeout` bounds each statement with its wait for a connection, in seconds, also if the server has stopped
+      answering. Past it, the call raises `StoreError`.
+    - `max_connections` is the size of the pool in each process.
     """
 
     def __init__(self, dsn: str, *, timeout: float = 10, max_connections: int = 10) -> None:

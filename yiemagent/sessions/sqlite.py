@@ -9,7 +9,10 @@ from ._sqlite import Database
 
 
 class SQLiteStore(ExtendedSQLStore):
-    """Conversations in one file, which it makes on first use. `timeout` bounds each wait for another writer."""
+    """A store for the workers of one machine, in a file of its own on a local disk, which it makes on first use.
+
+    `timeout` bounds each wait for another writer, in seconds. Past it, the call raises `StoreError`.
+    """
 
     def __init__(self, path: str | os.PathLike[str], *, timeout: float = 10) -> None:
         super().__init__(timeout)
@@ -28,7 +31,7 @@ class SQLiteStore(ExtendedSQLStore):
 
 
 class MemoryStore(SQLiteStore):
-    """Conversations that last as long as this object, in this process alone."""
+    """A store for tests. Its conversations last as long as this object, and a forked child starts with none."""
 
     def __init__(self) -> None:
         super().__init__(":memory:")

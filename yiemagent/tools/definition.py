@@ -33,12 +33,23 @@ _ARGUMENT_HOOKS = ("prepare_arguments", "validate_required_args")
 @sealable("annotations")
 @frozen(eq=False)
 class AgentTool(ToolSpec):
-    """A tool: `execute(args)` gets checked arguments, and returns an `AgentToolResult`, text or a JSON-ready value.
+    """A tool that a model can call. `tool` makes one of a function. Build one yourself to give it a schema of your own.
 
-    It runs on the run's thread, unless it has a `timeout` or the batch is parallel. If it raises, the model reads the
-    exception's type and message. `prepare_arguments(args)` may rewrite the arguments before they are checked, and
-    `validate_required_args(args)` replaces the schema's check: it returns None, or the error text.
-    `needs_approval` may be a function of the checked arguments. If it raises, the call is blocked.
+    - `name`, `description` and `input_schema`, a JSON Schema, are what the model is told.
+    - `execute(args)` gets the checked arguments as a dict, and returns text, content blocks, a value to send as JSON,
+      or an `AgentToolResult`. If it raises, the model reads the exception's type and message, and the run goes on.
+    - `label` is a title for people, and defaults to the name.
+    - `prepare_arguments(args)` returns the arguments to check and use, in place of the model's.
+    - `validate_required_args(args)` replaces the check against the schema. It returns None, or the text of the error.
+    - `parallel_tool_execute=False` makes all the calls of a reply run one after another, if one is to this tool.
+    - `timeout` is in seconds. Past it the tool's `run.signal` is set, the model reads an error, and the run goes on
+      without waiting for the tool.
+    - `needs_approval` makes the run pause for a person's decision. It may be a function of the checked arguments.
+    - `annotations` are an MCP server's hints, such as `readOnlyHint`. Nothing checks that they are true.
+
+    Each callback also gets the `RunContext` if it declares `run`. `execute` is called on the run's thread, or on
+    another if the tool has a `timeout` or the calls run in parallel. The others are always called on the run's thread.
+    If one of those raises, the tool does not run, and the model reads an error.
     """
 
     execute: Callable[..., Any] = field(repr=False)
@@ -146,10 +157,16 @@ def tool(function: Callable[P, R], /, **options: Unpack[_Options]) -> FunctionTo
 @overload
 def tool(**options: Unpack[_Options]) -> Callable[[Callable[P, R]], FunctionTool[P, R]]: ...
 def tool(function: Any = None, /, **options: Any) -> Any:
-    """Make a tool of a typed function or method. The options are `AgentTool`'s.
+    """Make an `AgentTool` of a typed function or method. Write `@tool`, `@tool(timeout=5)` or `tool(function)`.
 
-    The docstring is the description, `Annotated[T, "text"]` describes a parameter, and a `RunContext` parameter is
-    hidden from the model. A decorator or a partial around a tool keeps that tool's options, unless others are given.
+    The function's name and docstring become the tool's, and its parameters' types become the schema. `Annotated[T,
+    "text"]` describes a parameter. One of type `RunContext` gets the run, and is hidden from the model. The tool can
+    still be called as the plain function, which skips all checks and approvals.
+
+    `options` are `name`, `description`, and the keyword arguments of `AgentTool`. A decorator or a `partial` around a
+    tool keeps that tool's options, unless others are given.
+
+    Raises `TypeError` for an `async def`, a generator, or a parameter whose type or rule cannot be checked.
     """
     if function is None:
         return partial(tool, **options)

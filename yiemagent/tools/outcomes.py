@@ -12,7 +12,11 @@ from .state import AgentContext
 
 @frozen
 class BeforeToolCallContext:
-    """`args` are the checked arguments, as JSON values, in a copy of the hook's own."""
+    """What `before_tool_call` gets. It is asked about all the calls of a reply before any of them runs.
+
+    `tool_call` is the call, `message` is the reply that has it, and `context` is what that turn sent. `args` are the
+    checked arguments, as JSON values. They are a copy, so changing them does not change the call.
+    """
 
     message: AssistantMessage
     tool_call: AgentToolCall
@@ -22,6 +26,12 @@ class BeforeToolCallContext:
 
 @frozen
 class BeforeToolCallResult:
+    """What `before_tool_call` returns to hold a call back.
+
+    With `block`, the call does not run, and the model reads `reason`. Otherwise `needs_approval` pauses the run, and
+    `reason` goes to the `PendingCall`.
+    """
+
     block: bool = False
     reason: str = ""
     needs_approval: bool = False
@@ -29,6 +39,12 @@ class BeforeToolCallResult:
 
 @frozen
 class AfterToolCallContext:
+    """What `after_tool_call` gets, for each call that was executed.
+
+    `result` is the tool's, and `is_error` says whether the tool raised, timed out or reported a failure. The other
+    fields are those of `BeforeToolCallContext`.
+    """
+
     message: AssistantMessage
     tool_call: AgentToolCall
     args: dict[str, Any]
@@ -39,6 +55,8 @@ class AfterToolCallContext:
 
 @frozen
 class PreparedToolCall:
+    """A call that has passed its checks and may run, with its tool and its checked arguments."""
+
     tool: AgentTool
     tool_call: AgentToolCall
     args: dict[str, Any]
@@ -53,7 +71,7 @@ class UnapprovedToolCall(PreparedToolCall):
 
 @frozen
 class ImmediateOutcome:
-    """A call that is answered without running."""
+    """The result of a call that does not run, such as one that is blocked or has invalid arguments."""
 
     result: AgentToolResult
     is_error: bool
@@ -61,12 +79,16 @@ class ImmediateOutcome:
 
 @frozen
 class ExecutedOutcome:
+    """The result of a call that ran, before `after_tool_call` has seen it."""
+
     result: AgentToolResult
     is_error: bool
 
 
 @frozen
 class FinalizedOutcome:
+    """A call with the result that is recorded for it, after any change by `after_tool_call`."""
+
     tool_call: AgentToolCall
     result: AgentToolResult
     is_error: bool
@@ -74,5 +96,7 @@ class FinalizedOutcome:
 
 @frozen
 class AgentToolCallBatch:
+    """The results of one reply's calls, in the order of the calls. `terminate` is true if all ask to end the run."""
+
     messages: tuple[ToolResultMessage, ...]
     terminate: bool

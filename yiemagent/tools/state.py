@@ -21,7 +21,11 @@ def _messages(messages: Iterable[Message]) -> tuple[Message, ...]:
 
 @frozen
 class AgentContext:
-    """What one turn sends, and the only tools that it may call."""
+    """What one turn sends to the model. `prepare_context` returns one, and it changes nothing in the history.
+
+    `tools` may be given as a list, and is read as a mapping by name. They are the only tools that the turn may call. To
+    change one field of a context, use `attrs.evolve`.
+    """
 
     system_prompt: str = ""
     messages: tuple[Message, ...] = field(default=(), converter=_messages)
@@ -30,7 +34,13 @@ class AgentContext:
 
 @frozen
 class AgentState:
-    """An agent at one moment. `error_message` is that of its last run, if that failed."""
+    """An agent at one moment, as `agent.state` gives it and as `prepare_context` gets it.
+
+    - `system_prompt`, `model`, `tools` and `messages` are the agent's.
+    - `pending_tool_calls` has the ids of the calls that have no result yet.
+    - `active_run` says whether a run is under way.
+    - `error_message` is that of the last run, if it failed. In `prepare_context` it is None.
+    """
 
     system_prompt: str = ""
     model: LLMModel | None = None
