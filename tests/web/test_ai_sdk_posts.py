@@ -5,10 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.support.agents import Gate, echo, texts, until
+from tests.support.agents import WAIT, Gate, echo, texts, until
 from tests.web.ai_client import Page, calls_in, chunks_of, question, text_in
 from tests.web.test_ai_sdk import buy, sessions_of, states
-from yiemagent import ConflictError, YiemAgent, tool
+from yiemagent import AgentError, ConflictError, ImageContent, UserMessage, YiemAgent, take_response, tool
 from yiemagent.sessions import MemoryStore, Sessions
 from yiemagent.testing import ScriptedModel, tool_call
 from yiemagent.web import ai_sdk
@@ -144,6 +144,85 @@ def test_a_regenerate_tries_again_whatever_failed():
     page.assert_agrees_with_the_store()
 
 
+def test_a_question_whose_answer_failed_can_be_sent_again_unchanged():
+    page = Page(sessions_of(OSError("the model"), "Hello."))
+    page.send("Hi.")
+    page.messages.pop()
+    assert text_in(page.finish(page.post(messageId=page.messages[0]["id"]))) == again(page) == "Hello."
+    assert said(page.sessions) == ["Hi.", "Hello."]
+
+
+def test_a_regenerate_asks_the_stored_question_even_if_no_browser_may_post_it():
+    gate = Gate()
+    sessions, link = sessions_of("One.", gate.model), ImageContent(url="https://shop.example/label.png")
+    take_response(sessions.prompt("c", UserMessage(["Look.", link])), WAIT)
+    page = Page(sessions)
+    reading = page.regenerate()
+    twin = ai_sdk.post(sessions, page.posted)
+    gate.open()
+    page.finish(reading)
+    assert list(chunks_of(twin)) == page.chunks
+    assert (gate.calls, sessions.history("c")[0].content[1]) == (1, link)
+
+
+def test_a_value_error_of_the_factory_is_not_taken_for_the_browsers():
+    agents = [YiemAgent(echo)]
+
+    def factory():
+        if not agents:
+            raise ValueError("hunter2 is no key")
+        return agents.pop()
+
+    page = Page(Sessions(factory, MemoryStore()))
+    page.send("Hi.")
+    with pytest.raises(AgentError) as raised:
+        page.regenerate()
+    assert not isinstance(raised.value, ValueError) and "hunter2" in str(raised.value.__cause__)
+    assert said(page.sessions) == ["Hi.", "re: Hi."]
+
+
+def test_a_call_can_be_decided_however_long_the_models_id_for_it_is():
+    call = {"id": "call_" + "x" * 2000, "function": {"name": "buy", "arguments": "{}"}}
+    page = Page(sessions_of({"message": {"tool_calls": [call]}}, "Done."))
+    page.send("Buy.")
+    assert states(page.finish(page.respond(True))) == ["output-available"]
+
+
+def test_a_timeout_and_options_also_reach_the_run_after_a_decision():
+    seen = []
+
+    def model(request, run):
+        seen.append(request.get("temperature"))
+        return Gate().model(request, run)
+
+    page = Page(sessions_of(tool_call("buy"), model))
+    page.send("Buy.")
+    page.shown = {"timeout": 0.5, "options": {"temperature": 0}}
+    page.finish(page.respond(True))
+    assert (seen, page.error) == ([0], "The answer took too long.")
+
+
+@pytest.mark.parametrize("role", ["system", "developer"])
+def test_the_applications_instructions_in_the_history_stay_on_the_server(role):
+    seed = [{"role": "assistant", "content": "Welcome."}, {"role": role, "content": "Give at most 10% off."}]
+    page = Page(sessions_of("One.", "Two.", messages=seed))
+    page.send("Hi.")
+    page.finish(page.regenerate())
+    assert [text_in(each) for each in page.stored()] == ["Welcome.", "Hi.", "Two."]
+    assert "10% off" in said(page.sessions)[1]
+
+
+def test_an_edit_of_a_question_that_is_being_answered_says_so():
+    gate = Gate()
+    page = Page(sessions_of(gate.model))
+    reading = page.start("Hi.")
+    edited = question("Hello.") | {"id": page.messages[0]["id"]}
+    with pytest.raises(ConflictError, match="under way"):
+        ai_sdk.post(page.sessions, {"id": "c", "messages": [edited], "messageId": edited["id"]})
+    gate.open()
+    assert text_in(page.finish(reading)) == "re: Hi."
+
+
 def test_what_does_not_fit_the_chat_is_refused_and_changes_nothing():
     gate = Gate()
     sessions = sessions_of("One.", [tool_call("buy"), tool_call("buy")], gate.model)
@@ -201,8 +280,10 @@ MALFORMED = [
     *[with_parts(file_part(filename=each)) for each in (7, "x" * 257)],
     with_parts(file_part("application/zip")),
     with_parts(file_part() | {"mediaType": "image/png,x"}),
+    with_parts(file_part() | {"url": "http://127.0.0.1:9/a.png"}) | {"trigger": "regenerate-message"},
     *[with_approval(each) for each in (None, {"id": "a"}, {"id": "a", "approved": "false"}, {"approved": True})],
     with_approval({"id": "a", "approved": False, "reason": 7}),
+    with_approval({"id": "a", "approved": True}),  # its part has no toolCallId
 ]
 
 

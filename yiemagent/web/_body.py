@@ -13,7 +13,10 @@ KEEP_ALIVE = 1.0  # seconds without a write, after which a hidden event goes out
 
 
 class Body:
-    """Not a generator: one that is closed before its first `next` would not close the events."""
+    """A response's body, which yields `frames` and whose `close` closes the events that they are made from.
+
+    It is not a generator, because one that is closed before its first `next` runs none of its clean-up.
+    """
 
     def __init__(self, source: Iterator[Event], frames: Iterator[bytes]) -> None:
         self._source = source

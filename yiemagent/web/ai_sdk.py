@@ -105,9 +105,8 @@ def messages(
     place_holders = [each.answer_id for each in [*exchanges[-1:], *to_come][:-1]]
     shown: list[dict[str, Any]] = []
     for exchange in exchanges + to_come:
-        if exchange.question is not None:
-            parts = content_parts(exchange.question.content)
-            shown.append({"id": exchange.question_id, "role": "user", "parts": parts})
+        if question := exchange.shown_question:
+            shown.append({"id": exchange.question_id, "role": "user", "parts": content_parts(question.content)})
         if exchange.answer or exchange.answer_id in place_holders:
             metadata = {"metadata": dict(STOPPED)} if was_stopped(exchange.answer) else {}
             parts = answer_parts(exchange.answer, pending, detail)

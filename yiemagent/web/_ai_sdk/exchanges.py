@@ -40,7 +40,7 @@ def id_and_version(message: Message) -> tuple[str, int]:
 
 @define
 class Exchange:
-    """`question` is None for a greeting with which a conversation begins."""
+    """A question and its answer. `question` is None if the conversation begins with the assistant's greeting."""
 
     question: UserMessage | None
     answer: list[Message] = Factory(list)
@@ -48,6 +48,12 @@ class Exchange:
     @property
     def answer_id(self) -> str:
         return answer_id(*id_and_version(self.question or self.answer[0]))
+
+    @property
+    def shown_question(self) -> UserMessage | None:
+        """A system message in mid-history is kept as a user's. It is the application's own, and no page may see it."""
+        is_system = self.question is not None and self.question.metadata.get("role") in ("system", "developer")
+        return None if is_system else self.question
 
     @property
     def question_id(self) -> str | None:

@@ -42,7 +42,7 @@ def is_running(sessions: Sessions, chat_id: str) -> bool:
 
 
 def _run_id_of(ticket: Ticket) -> str:
-    """Empty until a worker has taken the message up."""
+    """The id of the run that answers the ticket. It is empty until a worker has taken the message up."""
     source = source_of(ticket)
     return note_of(source.job()).run_id if isinstance(source, StoredTicket) else ""
 
@@ -146,7 +146,10 @@ class Follower:
         yield from self._saved_answer(exchange, error)
 
     def _has_moved_on(self, last_seen: Event) -> bool:
-        """Events are stored before each record. So if no step has begun or ended by now, what we read was in step."""
+        """Whether a turn or a run has begun or ended since `last_seen`.
+
+        Events are stored before each record. So if none has, the records just read are no newer than our events.
+        """
         newer = self._sessions.watch(self._chat_id, after=cursor_of(last_seen), timeout=0)
         return any(type(event) in _BOUNDARIES for event in newer)
 

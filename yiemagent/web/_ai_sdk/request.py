@@ -24,18 +24,34 @@ _DATA_URL_HEAD = re.compile(r"data:([\w.+-]+/[\w.+-]+)?(?:;[\w-]+=[^;,]*)*;base6
 
 @frozen
 class Question:
-    """`named_id` is the message that the browser asks to have replaced, if it names one."""
+    """A user's message to answer. `named_id` is the message that the browser asks to have replaced, if it names one."""
 
     chat_id: str
     id: str
-    message: UserMessage
+    parts: list[Mapping[str, Any]]
     kind: Literal["new", "edit", "regenerate"]
     named_id: str | None
+
+    def message(self) -> UserMessage:
+        """Raises `ValueError` if the parts are not fit to be sent.
+
+        They are read only when needed. A regenerate asks the stored question, which the application may have sent, with
+        parts that we would not take from a browser.
+        """
+        # Beside a file, the SDK sends a text part even if the box was empty.
+        content = [_openai_part(part) for part in self.parts if (part.get("type"), part.get("text")) != ("text", "")]
+        try:
+            return to_user_message({"role": "user", "content": content})
+        except LimitError as error:
+            raise ValueError(str(error)) from error
 
 
 @frozen
 class Decisions:
-    """`verdicts` say the same by the ids of the calls. They serve only to tell what the page is showing already."""
+    """A user's decisions on the pending calls of one answer. `by_pending_id` is what gets stored.
+
+    `verdicts` has True or False for each decided `toolCallId`. It serves only to tell which calls the page is showing.
+    """
 
     chat_id: str
     answer_id: str
@@ -46,7 +62,10 @@ class Decisions:
 def read_request(body: object) -> Question | Decisions:
     """Raises `ValueError`, in words that are fit for the browser."""
     if isinstance(body, str | bytes):
-        body = from_json(body)
+        try:
+            body = from_json(body)
+        except ValueError as error:
+            raise ValueError(f"The body is not JSON: {error}") from None
     if not isinstance(body, Mapping):
         raise ValueError("The body must be a JSON object, with the chat's id and its messages.")
     chat_id = _id(body.get("id"), "The chat's id")
@@ -62,8 +81,8 @@ def read_request(body: object) -> Question | Decisions:
     if message.get("role") != "user":
         raise ValueError("The message to answer must be a user's.")
     if trigger == "regenerate-message":
-        return Question(chat_id, message_id, _user_message(parts), "regenerate", named_id)
-    return Question(chat_id, message_id, _user_message(parts), "edit" if named_id == message_id else "new", named_id)
+        return Question(chat_id, message_id, parts, "regenerate", named_id)
+    return Question(chat_id, message_id, parts, "edit" if named_id == message_id else "new", named_id)
 
 
 def _id(value: object, what: str) -> str:
@@ -76,15 +95,6 @@ def _objects(value: object, what: str) -> list[Mapping[str, Any]]:
     if not isinstance(value, list) or not value or not all(isinstance(each, Mapping) for each in value):
         raise ValueError(f"{what} must be a list of one or more objects.")
     return value
-
-
-def _user_message(parts: list[Mapping[str, Any]]) -> UserMessage:
-    # Beside a file, the SDK sends a text part even if the box was empty.
-    content = [_openai_part(part) for part in parts if (part.get("type"), part.get("text")) != ("text", "")]
-    try:
-        return to_user_message({"role": "user", "content": content})
-    except LimitError as error:
-        raise ValueError(str(error)) from error
 
 
 def _openai_part(part: Mapping[str, Any]) -> dict[str, Any]:
@@ -133,5 +143,8 @@ def _decisions(chat_id: str, answer_id: str, parts: list[Mapping[str, Any]]) -> 
             raise ValueError(f"An approval's reason must be a string of at most {_LONGEST_REASON:,} characters.")
         # The part's `input` is not read: what runs is the call that was stored.
         decisions[_id(approval.get("id"), "An approval's id")] = Approve() if approval["approved"] else Deny(reason)
-        verdicts[_id(part.get("toolCallId"), "A call's toolCallId")] = approval["approved"]
+        call_id = part.get("toolCallId")
+        if not isinstance(call_id, str):  # of any length: the model made it, and some put a whole signature in it
+            raise ValueError("A decided call must have its toolCallId.")
+        verdicts[call_id] = approval["approved"]
     return Decisions(chat_id, answer_id, decisions, verdicts)

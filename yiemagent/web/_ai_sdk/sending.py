@@ -7,14 +7,13 @@ The texts of the errors here reach the browser, so they name nothing of the serv
 """
 
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from typing import Any
 
 from attrs import frozen
 
 from ..._base.cancel import CancelScope
 from ...api import Ticket, rewind_agent
-from ...errors import AgentBusyError, ConflictError
+from ...errors import AgentBusyError, AgentError, ConflictError
 from ...messages import UserMessage
 from ...sessions import Sessions
 from .exchanges import answer_id, digest, exchanges_of, find_exchange, last_exchange, marked
@@ -23,11 +22,13 @@ from .request import Decisions, Question
 
 _LEASE_WAIT = 5  # seconds; a worker lets go of a conversation only just after its run's last event
 _LOOK_AGAIN = 0.2  # seconds of that wait, after which we look whether a run has begun instead
+_ID_TAKEN = "Another message was already sent under this id."
+_UNDER_WAY = "An answer is under way. Wait for it, or stop it."
 
 
 @frozen
 class Sender:
-    """Sends to one chat. `kw` is for the factory, and `run_options` are `follow_up`'s own keywords."""
+    """Sends to one chat. `kw` is for the factory, and `run_options` are the run's `options` and `timeout`."""
 
     _sessions: Sessions
     _chat_id: str
@@ -36,31 +37,35 @@ class Sender:
     _kw: Mapping[str, Any]
 
     def send_question(self, question: Question) -> Ticket:
-        """The ticket's `request_id` is the id of the answer."""
+        """Store a new question, an edit or a regenerate. The ticket's `request_id` is the id of the answer."""
         version, ticket = self._latest(lambda number: answer_id(question.id, number))
-        if question.kind == "new" and ticket is None:
-            return self._send_new(question.message, question.id, 1)
-        if question.kind == "new" or (ticket is not None and not ticket.done):
-            return self._send(question.message, question.id, version)  # a repeat
-        stored = find_exchange(self._sessions, self._chat_id, question.id)
-        if stored is None or stored.question is None:  # the page tries again with a question that never got through
-            return self._send_new(question.message, question.id, version + 1)
+        if ticket is not None and (question.kind == "new" or not ticket.done):
+            if question.kind == "regenerate":
+                return ticket
+            # Sending a repeat again stores nothing. It fails if the message is not the same as the first time.
+            if_taken = _ID_TAKEN if question.kind == "new" else _UNDER_WAY
+            return self._send(question.message(), question.id, version, if_taken)
+        stored = None if question.kind == "new" else find_exchange(self._sessions, self._chat_id, question.id)
+        if stored is None or stored.question is None:  # it is new, or the page tries again as it never got through
+            return self._send_new(question.message(), question.id, version + 1)
         if ticket is not None and self._was_done_already(question, stored.question, version):
             return ticket
-        return self._ask_anew(
-            question.message if question.kind == "edit" else stored.question, question.id, version + 1
-        )
+        message = question.message() if question.kind == "edit" else stored.question
+        return self._ask_anew(message, question.id, version + 1)
 
     def finished_ticket(self, question: Question) -> Ticket | None:
-        """That of the question's latest version, if its run is over."""
+        """The ticket of the question's latest version, if its run is over."""
         _, ticket = self._latest(lambda number: answer_id(question.id, number))
         return ticket if ticket is not None and ticket.done else None
 
     def _was_done_already(self, question: Question, stored: UserMessage, version: int) -> bool:
+        """Whether this regenerate or edit is a repeat of one that has been carried out."""
         if question.kind == "regenerate":
             return question.named_id in [answer_id(question.id, earlier) for earlier in range(version)]
         last = last_exchange(self._sessions, self._chat_id)
-        return question.message.content == stored.content and last is not None and last.question_id == question.id
+        # If the question got no answer at all, then to send it unchanged is to try again.
+        is_answered = last is not None and last.question_id == question.id and bool(last.answer)
+        return is_answered and question.message().content == stored.content
 
     def _latest(self, request_id_of: Callable[[int], str]) -> tuple[int, Ticket | None]:
         """The number and ticket of the last of a series of requests, or 0 and None."""
@@ -76,12 +81,13 @@ class Sender:
             return None
 
     def _send_new(self, message: UserMessage, question_id: str, version: int) -> Ticket:
-        # It could wait behind the decision. But the SDK looks for decisions to send only in its last message.
+        # The store would queue it behind the decision. But the SDK sends decisions only from its last message.
         if self._sessions.pending(self._chat_id) and self._ticket(answer_id(question_id, version)) is None:
             raise ConflictError("A decision is pending. Approve or deny first.")
         return self._send(message, question_id, version)
 
-    def _send(self, message: UserMessage, question_id: str, version: int) -> Ticket:
+    def _send(self, message: UserMessage, question_id: str, version: int, if_taken: str = _ID_TAKEN) -> Ticket:
+        """`if_taken` is what the browser is told if this version was sent before, with another message."""
         try:
             # Not `prompt`, which may join the run under way: the SDK wants an answer of its own for each question.
             return self._sessions.follow_up(
@@ -95,24 +101,32 @@ class Sender:
         except AgentBusyError as error:
             raise ConflictError("Too many messages are waiting. Send this one again later.") from error
         except ConflictError as error:
-            raise ConflictError("Another message was already sent under this id.") from error
+            raise ConflictError(if_taken) from error
 
     def _ask_anew(self, message: UserMessage, question_id: str, version: int) -> Ticket:
         """Drop a question's exchange and all after it, and ask anew."""
         patience = CancelScope(_LEASE_WAIT)
         while self._is_idle() and not patience.expired:
-            with suppress(AgentBusyError):
+            try:
                 return self._rewind_and_send(message, question_id, version)
+            except AgentBusyError:
+                continue
+            except ConflictError:
+                raise
+            except ValueError as error:  # the factory's, and a view would show its text as the browser's mistake
+                raise AgentError(
+                    "The conversation could not be opened, so the question was not asked again."
+                ) from error
         if self._ticket(answer_id(question_id, version)) is None:
-            raise ConflictError("An answer is under way. Wait for it, or stop it.")
-        return self._send(message, question_id, version)  # it was busy with a twin of this very post
+            raise ConflictError(_UNDER_WAY)
+        return self._send(message, question_id, version)  # what runs is a copy of this very post
 
     def _is_idle(self) -> bool:
         return not is_running(self._sessions, self._chat_id) and not self._sessions.waiting(self._chat_id)
 
     def _rewind_and_send(self, message: UserMessage, question_id: str, version: int) -> Ticket:
         with self._sessions.open(self._chat_id, timeout=_LOOK_AGAIN, **self._kw) as agent:
-            if self._ticket(answer_id(question_id, version)) is not None:  # a twin had the lease before us
+            if self._ticket(answer_id(question_id, version)) is not None:  # a copy of this post had the lease first
                 return self._send(message, question_id, version)
             if not self._is_idle():
                 raise AgentBusyError
@@ -125,6 +139,7 @@ class Sender:
             return ticket
 
     def send_decisions(self, given: Decisions) -> Ticket:
+        """Store the decisions. Their `request_id` has a number, which goes up if a run failed before it used them."""
         series = f"decision-{digest(*sorted(given.by_pending_id))}"
         # In this order, a run that is done and yet left its calls pending is sure to have failed before it began.
         number, ticket = self._latest(lambda number: f"{series}-{number}")
@@ -139,7 +154,12 @@ class Sender:
         decisions = fresh or given.by_pending_id
         try:
             return self._sessions.decide(
-                self._chat_id, decisions, deps=self._deps, request_id=f"{series}-{number}", **self._kw
+                self._chat_id,
+                decisions,
+                deps=self._deps,
+                request_id=f"{series}-{number}",
+                **self._run_options,
+                **self._kw,
             )
         except ConflictError as error:
             raise ConflictError("This has already been decided, or is no longer waiting.") from error
