@@ -1,4 +1,5 @@
 import json
+import math
 from contextlib import closing
 
 import psutil
@@ -17,7 +18,8 @@ REMOTE = {"url": "https://mcp.invalid/mcp"}  # never used, so never looked up
 def test_a_file_as_an_editor_saves_it(tmp_path, monkeypatch, encoding):
     monkeypatch.setenv("CELLAR", "ไวน์ ${KEPT}")
     env = {"A": "${CELLAR}", "B": "${env:CELLAR}", "C": "${UNSET_HERE:-plain}", "PORT": 80, "D": "a//b/*c*/,]"}
-    entry = json.dumps({"command": PROGRAM, "args": ARGUMENTS, "env": env, "cwd": "${workspaceFolder}", "x": 1})
+    env["E"] = "$ecret"
+    entry = json.dumps({"command": PROGRAM, "args": ARGUMENTS, "env": env, "cwd": "${workspaceFolder}", "x": math.nan})
     off = '{"command": "${UNSET_HERE}", "disabled": true}'
     path = tmp_path / ".vscode" / "mcp.json"
     path.parent.mkdir()
@@ -28,7 +30,8 @@ def test_a_file_as_an_editor_saves_it(tmp_path, monkeypatch, encoding):
     with client:
         assert [(each.name, each.needs_approval) for each in client.list_tools()] == [("cellar_about", True)]
         about = call(client, "cellar_about")
-    assert [about["env"][name] for name in env] == ["ไวน์ ${KEPT}", "ไวน์ ${KEPT}", "plain", "80", "a//b/*c*/,]"]
+    assert [about["env"][name] for name in "ABC"] == ["ไวน์ ${KEPT}", "ไวน์ ${KEPT}", "plain"]
+    assert [about["env"][name] for name in ("PORT", "D", "E")] == ["80", "a//b/*c*/,]", "$ecret"]
     assert about["cwd"] == str(tmp_path)
 
 
@@ -40,6 +43,19 @@ def test_the_spellings_of_a_remote_server(monkeypatch, key, kind):
         [client] = clients_from_config({"mcpServers": {"crm": entry}}, env={"FOR": "stdio only"})
         with closing(client):
             assert client.call_tool("crm_whoami").text == "Bearer ann"
+
+
+def test_an_entrys_list_of_allowed_tools_holds_under_either_name():
+    with HttpPeer() as peer:
+
+        def names(**entry):
+            [client] = clients_from_config({"mcpServers": {"crm": {"url": peer.url, **entry}}})
+            with client:
+                return [each.name for each in client.list_tools()]
+
+        assert names(includeTools=["echo"]) == names(tools=["echo"]) == ["crm_echo"]
+        assert names(tools=["*"]) == names() and len(names()) > 1
+        assert names(tools=[]) == []
 
 
 @pytest.mark.parametrize(
@@ -58,6 +74,8 @@ def test_the_spellings_of_a_remote_server(monkeypatch, key, kind):
         ({"command": "npx", "args": "-y hunter2"}, '"args" must be a list'),
         ({"command": "npx", "args": ["${input:key}"]}, "only an editor"),
         ({"command": "npx", "env": ["A=hunter2"]}, '"env" must be an object'),
+        ({"command": "npx", "env": {"KEY": "$API_KEY"}}, "env.KEY.* in braces"),
+        (REMOTE | {"headers": {"Authorization": "Bearer $TOKEN"}}, "headers.Authorization.* in braces"),
         ({"command": "npx", "disabledTools": ["drop"]}, "includeTools"),
     ],
 )

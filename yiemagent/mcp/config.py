@@ -17,6 +17,7 @@ _STDIO_OPTIONS = ("timeout", "era", "env", "cwd")
 _HTTP_OPTIONS = ("timeout", "era", "headers", "auth", "verify", "cert")
 
 _URL_KEYS = ("url", "serverUrl", "httpUrl")
+_ALLOWED_TOOLS_KEYS = ("tools", "includeTools")
 _KINDS = {"stdio": "stdio", "local": "stdio", "http": "http", "streamablehttp": "http", "remote": "http"}
 # Other unknown keys are the desktop client's own business. To ignore one of these would give the wrong server or tools.
 _UNSUPPORTED = {
@@ -25,6 +26,8 @@ _UNSUPPORTED = {
     "excludeTools": "list the tools to keep under includeTools",
 }
 _VARIABLE = re.compile(r"\$\{([^{}]*)\}")
+# Some clients read "$KEY" or "Bearer $KEY" as a variable, and others as that very text.
+_VARIABLE_WITHOUT_BRACES = re.compile(r"(\w+ )?\$[A-Z_][A-Z0-9_]*")
 # Editors allow comments and last commas. Strings are matched too, so that nothing inside one is taken for either.
 _STRING = r'("(?:[^"\\]|\\.)*+"?)'
 _COMMENT = re.compile(_STRING + r"|//[^\n]*|/\*.*?(?:\*/|\Z)", re.DOTALL)
@@ -89,8 +92,9 @@ def _read(path: Path) -> object:
 def _without_repeats(pairs: list[tuple[str, Any]]) -> Json:
     found: Json = {}
     for key, value in pairs:
-        if found.setdefault(key, value) != value:
+        if key in found and found[key] != value:
             raise ValueError(f"{key!r} is given twice, with different values")
+        found[key] = value
     return found
 
 
@@ -126,7 +130,10 @@ class _Entry:
         for key, advice in _UNSUPPORTED.items():
             if self._entry.get(key):
                 raise ValueError(f'"{key}" is not supported; {advice}')
-        own: Json = {"include": self._list("includeTools")} if "includeTools" in self._entry else {}
+        own: Json = {}
+        for key in _ALLOWED_TOOLS_KEYS:
+            if key in self._entry and "*" not in (names := self._list(key)):
+                own["include"] = names
         transport = self._stdio(options) if self._kind() == "stdio" else self._http(options)
         return MCPClient(transport, prefix=name, **_only(_CLIENT_OPTIONS, options) | own)
 
@@ -175,13 +182,16 @@ class _Entry:
     def _list(self, key: str) -> list[str]:
         values = self._entry.get(key, [])
         if not isinstance(values, list | tuple):
-            raise ValueError(f'"{key}" must be a list, with an item for each word')
+            raise ValueError(f'"{key}" must be a list, with an item for each word or name')
         return [self._expand(value, key) for value in values]
 
     def _mapping(self, key: str) -> dict[str, str]:
         values = self._entry.get(key) or {}
         if not isinstance(values, Mapping):
             raise ValueError(f'"{key}" must be an object of names and values')
+        for name, value in values.items():
+            if isinstance(value, str) and _VARIABLE_WITHOUT_BRACES.fullmatch(value):
+                raise ValueError(f'"{key}.{name}" seems to name a variable; put the name in braces, as in ${{NAME}}')
         return {name: self._expand(value, f"{key}.{name}") for name, value in values.items() if value is not None}
 
     def _expand(self, value: object, where: str) -> str:
