@@ -66,6 +66,24 @@ def test_each_question_goes_to_the_run_that_caused_it(connect):
         assert list(pool.map(order, users)) == [f"{user} {user} {user}" for user in users]
 
 
+def test_two_calls_with_no_run_are_not_taken_for_one_users():
+    with HttpPeer("legacy") as peer, ThreadPoolExecutor(1) as pool:
+        client = MCPClient(HttpTransport(peer.url), on_elicit=lambda question: {"wine": LANGUAGE.get("bob's")})
+        with client:
+            pool.submit(client.call_tool, "hang")
+            eventually(lambda: peer.got("tools/call"))
+            assert answer(client, FORM, aside=True) == {"action": "cancel"}
+
+
+def test_on_elicit_may_itself_call_the_server_that_asks():
+    def look_up(question, run):
+        return {"wine": " ".join(client.call_tool("echo", {"value": "Cava"}, run=each).text for each in (run, None))}
+
+    with MCPClient(StdioTransport(peer_command("legacy"), timeout=10), on_elicit=look_up) as client:
+        for run in (None, RunContext(deps="ann", run_id="1")):
+            assert answer(client, FORM, run)["content"]["wine"] == "Cava Cava"
+
+
 def test_an_abort_or_the_timeout_ends_the_call_while_nobody_answers(connect):
     over, signals, run = threading.Event(), [], RunContext()
 

@@ -41,6 +41,7 @@ CAPABILITIES: Json = {"elicitation": {"form": {}, "url": {}}}
 DECLINED: Json = {"action": "decline"}
 INTERVIEW: ContextVar["Interview | None"] = ContextVar("yiemagent_interview", default=None)
 
+_BEING_ANSWERED: ContextVar["Interview | None"] = ContextVar("yiemagent_being_answered", default=None)  # in on_elicit
 _CANCELLED: Json = {"action": "cancel"}
 _MAX_QUESTIONS = 100  # in one call, as each takes a thread
 
@@ -56,6 +57,12 @@ class Interview:
         self._variables = copy_context()
         self._asked = 0
         self.unanswered: set[object] = set()
+        # Whose call it is. Outside an agent there is no run id, so only the same signal shows that two belong together.
+        self._owner: object = (run.run_id or run.signal, run.session_id, id(run.deps))
+        # A call from within another, as by `on_elicit`, must not wait for that one, unless it names another user.
+        enclosing = INTERVIEW.get() or _BEING_ANSWERED.get()
+        if enclosing is not None and (run.deps is None or run.deps is enclosing.run.deps):
+            self._owner = enclosing._owner
 
     def conduct(self, request: Callable[[RunContext], T]) -> T:
         """Call `request` with the run that it must use."""
@@ -74,9 +81,7 @@ class Interview:
 
     def has_the_user_of(self, other: "Interview") -> bool:
         """Whether a question for either call may as well go to the other."""
-        mine, theirs = self.run, other.run
-        same_run = (mine.run_id, mine.session_id) == (theirs.run_id, theirs.session_id) and mine.deps is theirs.deps
-        return same_run and self._on_elicit is other._on_elicit
+        return self._owner == other._owner and self._on_elicit is other._on_elicit
 
     def ask(self, params: Json, send: SendAnswer) -> None:
         """Start to ask, and return at once. `send` gets the answer, on any thread."""
@@ -113,6 +118,7 @@ class Interview:
 
     def _answer(self, question: Elicitation) -> Json:
         assert self._on_elicit is not None
+        _BEING_ANSWERED.set(self)
         try:
             values = self._on_elicit(question, run=self.run)
             if self.run.signal.aborted:
