@@ -13,8 +13,11 @@ def close_idle_connections() -> None:
 
 
 def blocks_of_test_case(connection: Any) -> list[object]:
-    """The `atomic()` blocks that a `TestCase` has opened: one around its class, and then one around the test."""
-    return [block for block in connection.atomic_blocks if block._from_testcase]
+    """The `atomic()` blocks that a `TestCase` has opened: one around its class, and then one around the test.
+
+    Django has no public way to tell these from the application's. Should it drop this mark, only tests are affected.
+    """
+    return [block for block in connection.atomic_blocks if getattr(block, "_from_testcase", False)]
 
 
 def is_in_transaction(connection: Any) -> bool:

@@ -118,7 +118,8 @@ class ConversationAdmin(admin.ModelAdmin):  # type: ignore[misc]
     def _delete(self, request: HttpRequest, visit: _Visit, session_id: str) -> str:
         """Returns the URL to go to next."""
         try:
-            visit.sessions.abort(session_id)
+            # Those that are queued too, or the worker would go on to the next message and keep the conversation.
+            visit.store.abort_job(session_id, every=True)
             visit.sessions.delete(session_id, timeout=_WAIT_FOR_LEASE)
         except AgentBusyError:
             words = "The conversation is in use, so it was not deleted. Any run was told to stop: try again shortly."

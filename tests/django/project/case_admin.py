@@ -121,12 +121,14 @@ class TheAdmin(TestCase):
         self.assertEqual((self.sessions.export("s")["jobs"], self.sessions.recover(), ids(self.sessions)), ([], 0, []))
         self.assertEqual(LogEntry.objects.get().object_id, "s")
 
-    def test_delete_stops_a_run_first(self):
+    def test_delete_stops_a_run_first_and_starts_none_of_those_behind_it(self):
         gate = Gate()
-        sessions_with(gate.model).prompt("s", "go")
+        sessions = sessions_with(gate.model)
+        sessions.prompt("s", "go")
         gate.reached()
+        sessions.follow_up("s", "and then")
         self.assertContains(self.client.post(f"{LIST}s/delete/", follow=True), "was deleted")
-        self.assertEqual(ids(self.sessions), [])
+        self.assertEqual((ids(self.sessions), gate.calls), ([], 1))
 
     def test_delete_leaves_a_conversation_that_stays_held(self):
         say(self.sessions, "s", "hello")
