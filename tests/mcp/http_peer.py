@@ -54,9 +54,9 @@ class Handler(BaseHTTPRequestHandler):
 
 
 class HttpPeer(Peer):
-    """`hook(handler)` sees each request first, and returns True if it has answered."""
+    """`hook(handler)` sees each request first, and returns True if it has answered. `tls` is an `SSLContext`."""
 
-    def __init__(self, era="modern", *quirks, port=0):
+    def __init__(self, era="modern", *quirks, port=0, tls=None):
         super().__init__(era, quirks)
         self.requests, self.sockets, self.sessions = [], [], {}
         self.hook = lambda handler: False
@@ -65,7 +65,9 @@ class HttpPeer(Peer):
         self._server = ThreadingHTTPServer(("127.0.0.1", port), Handler)
         self._server.socket.listen(128)
         self._server.peer = self
-        self.url = f"http://127.0.0.1:{self._server.server_port}/mcp"
+        if tls:
+            self._server.socket = tls.wrap_socket(self._server.socket, server_side=True, do_handshake_on_connect=False)
+        self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self._server.server_port}/mcp"
 
     def __enter__(self):
         threading.Thread(target=self._server.serve_forever, args=(0.005,), daemon=True).start()

@@ -12,8 +12,8 @@ from .http_peer import HttpPeer
 class OAuthPeer(HttpPeer):
     """A refresh token works once. With `revokes_on_reuse`, its second use also ends all of its user's tokens."""
 
-    def __init__(self, era="modern"):
-        super().__init__(era)
+    def __init__(self, era="modern", tls=None):
+        super().__init__(era, tls=tls)
         self.origin = self.url.removesuffix("/mcp")
         self.about = {"resource": self.url, "authorization_servers": [self.origin], "scopes_supported": ["read"]}
         self.metadata = {f"{name}_endpoint": f"{self.origin}/{name}" for name in ("authorization", "token")} | {
