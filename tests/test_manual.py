@@ -8,6 +8,7 @@ import pytest
 from tests.support.agents import echo
 from tests.support.docs import ROOT, blocks, run_page
 from tests.support.llm_server import LLMServer, completion
+from yiemagent import AgentBusyError, TextDeltaEvent, ask_agent
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 SELF_CONTAINED = ["loop.md", "tools.md", "long-conversations.md", "julia.md", "stores.md"]
@@ -45,7 +46,9 @@ def test_the_troubleshooting_page_turns_on_the_log(monkeypatch, caplog):
         assert logging.getLogger("yiemagent").isEnabledFor(logging.INFO)
 
 
-def test_the_web_pages_app_answers(tmp_path, monkeypatch):
+@pytest.fixture
+def web(tmp_path, monkeypatch):
+    """The names of web.md, and a client whose user has logged in."""
     monkeypatch.chdir(tmp_path)
     with LLMServer(lambda request: echo(request.json)) as server:
         page = run_page("web.md", replace={"http://127.0.0.1:8080/v1": server.url})
@@ -53,10 +56,27 @@ def test_the_web_pages_app_answers(tmp_path, monkeypatch):
         client = page["app"].test_client()
         with client.session_transaction() as session:
             session["user"] = 7
-        answer = client.post("/chats/1/ask", data={"text": "a", "token": "t"}).json
-        assert answer["content"] == [{"type": "text", "text": "re: a"}]
-        assert '"text": "re: b"' in client.post("/chats/1/stream", data={"text": "b"}).text
+        yield page, client
         page["llm"].close()
+
+
+def test_the_web_pages_app_answers(web):
+    _, client = web
+    answer = client.post("/chats/1/ask", data={"text": "a", "token": "t"}).json
+    assert answer["content"] == [{"type": "text", "text": "re: a"}]
+    assert '"text": "re: b"' in client.post("/chats/1/stream", data={"text": "b"}).text
+
+
+def test_the_web_pages_three_warnings_are_true(web):
+    sessions = web[0]["sessions"]
+    with sessions.stream("c", "a", request_id="t") as events:
+        next(each for each in events if isinstance(each, TextDeltaEvent))
+        with pytest.raises(AgentBusyError):
+            sessions.stream("c", "a", request_id="t", wait=0)
+    assert sessions.history("c") == ()
+    with sessions.open("c") as agent:
+        first, repeat = (ask_agent(agent, "a", request_id="t") for _ in "12")
+    assert repeat.replayed and (repeat.usage, repeat.cost) == (first.usage, first.cost) and first.usage.input_tokens
 
 
 def test_every_page_with_code_is_run_by_some_test():

@@ -36,7 +36,7 @@ def page(tmp_path, monkeypatch):
         if not code.lstrip().startswith(RECIPES):
             exec(compile(code, str(PAGE), "exec"), names)
     yield names
-    names["worker_exit"](None, None)
+    names["sessions"].close()
     names["shop"].close()
     names["chats"].close()
 
