@@ -8,15 +8,22 @@ from .oauth_peer import OAuthPeer
 from .support import peer_command
 
 
-def test_the_manuals_examples_run(tmp_path):
-    with HttpPeer("legacy") as peer, OAuthPeer() as hosted:
+def test_the_mcp_page_runs():
+    with HttpPeer("legacy") as peer:
         swaps = {'["python", "server.py"]': repr(peer_command()), "http://127.0.0.1:8000/mcp": peer.url}
-        swaps |= {"https://crm.example/mcp": hosted.url, "oauth.db": str(tmp_path / "oauth.db")}
-        page = run_page("mcp.md", replace=swaps)
+        page = run_page("mcp.md", replace=swaps | {"https://crm.example/mcp": peer.url})
+    assert [each.message["params"]["name"] for each in peer.got("tools/call")] == ["echo"]
+    assert page["response"].messages[-2].text == "Hello"
+
+
+def test_the_sign_in_page_runs(tmp_path):
+    with HttpPeer("legacy") as peer, OAuthPeer() as hosted:
+        swaps = {"http://127.0.0.1:8000/mcp": peer.url, "https://crm.example/mcp": hosted.url}
+        page = run_page("mcp-sign-in.md", replace=swaps | {"oauth.db": str(tmp_path / "oauth.db")})
         with page["hosted"] as client:
             sign_in_through(page["app"], hosted)
             assert client.call_tool("whoami", run=RunContext(deps=7)).text == "ann"
-    assert [each.message["params"]["name"] for each in peer.got("tools/call")] == ["echo", "whoami"]
+    assert [each.message["params"]["name"] for each in peer.got("tools/call")] == ["whoami"]
     assert page["anns_tools"][0].name == "for_ann"
     assert page["response"].messages[-2].text == "Bearer bob"
 

@@ -1,14 +1,11 @@
-"""docs/models.md."""
+"""The manual's pages on models."""
 
 import base64
 
 from tests.models.kit import PIXEL, anthropic_reply, responses_reply
 from tests.support.docs import run_page
 from tests.support.llm_server import completion
-
-
-def offers(request, name):
-    return any(tool["function"]["name"] == name for tool in request.json.get("tools", ()))
+from yiemagent import OpenAIChat, YiemAgent, ask_agent
 
 
 def test_the_page_runs(serve, tmp_path, monkeypatch, capsys):
@@ -16,8 +13,6 @@ def test_the_page_runs(serve, tmp_path, monkeypatch, capsys):
         if not request.path.endswith("/completions"):
             return anthropic_reply("Hello.") if request.path.endswith("/messages") else responses_reply("Hello.")
         last = request.json["messages"][-1]
-        if offers(request, "final_answer"):
-            return completion(calls=[("final_answer", {"city": "Porto", "celsius": 19})])
         if "weather" in str(last["content"]):
             return completion(calls=[("get_weather", {"city": "Porto"})])
         return f"Porto: {last['content']}." if last["role"] == "tool" else "Hello."
@@ -47,4 +42,11 @@ def test_the_page_runs(serve, tmp_path, monkeypatch, capsys):
     )
     names["sdk"].close()
     assert capsys.readouterr().out.count("Porto: Dry, 19C.") == 2
-    assert (names["forecast"], names["response"].text) == (names["Forecast"]("Porto", 19), "Hello.")
+    assert names["response"].text == "Hello."
+
+
+def test_the_typed_answer_of_the_manual_also_comes_through_a_client(serve):
+    forecast = run_page("structured-output.md")["Forecast"]
+    server = serve(completion(calls=[("final_answer", {"city": "Porto", "celsius": 19})]))
+    with OpenAIChat("qwen3", base_url=server.url) as client:
+        assert ask_agent(YiemAgent(client), "The forecast?", output_type=forecast).output == forecast("Porto", 19)
