@@ -196,6 +196,30 @@ def test_many_workers_and_threads_use_a_refresh_token_once(peer, worker):
     assert peer.refreshes() == 1
 
 
+def test_a_call_that_read_the_token_before_a_refresh_does_not_put_it_back_into_the_session(peer, worker):
+    has_read, may_go_on = threading.Event(), threading.Event()
+
+    class AnswersLate(dict):
+        def __getitem__(self, key):
+            value = super().__getitem__(key)
+            if threading.current_thread().name.startswith("late"):
+                has_read.set()
+                assert may_go_on.wait(15)
+            return value
+
+    app = worker(AnswersLate())
+    app.sign_in("ann")
+    peer.access.clear()
+    with ThreadPoolExecutor(1, "late") as pool:
+        late = pool.submit(app.whoami, "ann")
+        assert has_read.wait(15)
+        assert app.whoami("ann") == "ann"
+        peer.bearers.clear()
+        may_go_on.set()
+        assert late.result() == "ann"
+    assert set(peer.bearers) == set(peer.access)
+
+
 class DropsClaims(dict):
     """Shows each thread only its own claim, as if every worker had stalled at the worst moment."""
 
@@ -392,6 +416,7 @@ def test_without_oauth_a_401_shows_its_challenge_and_a_requests_auth_is_used(pee
         ({}, "give a redirect_uri"),
         ({"client_secret": "s"}, "needs its client_id"),
         ({"redirect_uri": "/callback"}, "whole URL"),
+        ({"redirect_uri": "localhost:8765/callback"}, "whole URL"),
         ({"redirect_uri": "http://app.example/callback"}, "must be https"),
         ({"redirect_uri": CALLBACK, "client_metadata_url": "https://app.example"}, "with a path"),
         ({"redirect_uri": CALLBACK, "storage": "tokens.json"}, "mutable mapping"),

@@ -1,5 +1,6 @@
 """Signing in to MCP servers, as each user or as the application."""
 
+import re
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
@@ -17,6 +18,8 @@ from .protocol import call_error
 
 if TYPE_CHECKING:
     from ._oauth.authorizer import Authorizer
+
+_HOST_AND_PORT = re.compile(r"[\w.-]+:\d+(/|$)")  # `urlsplit` takes the host of "localhost:8000/" for a scheme
 
 
 class OAuth:
@@ -130,7 +133,7 @@ def _check(settings: Settings) -> None:
     if redirect_uri is None:
         if not settings.client_secret or settings.open_url:
             raise ValueError("give a redirect_uri for users to sign in, or else only client_id and client_secret")
-    elif not urlsplit(redirect_uri).scheme or "#" in redirect_uri:
+    elif not urlsplit(redirect_uri).scheme or _HOST_AND_PORT.match(redirect_uri) or "#" in redirect_uri:
         raise ValueError("redirect_uri must be a whole URL with no fragment, such as https://example.com/callback")
     elif urlsplit(redirect_uri).scheme == "http" and not is_loopback(redirect_uri):
         raise ValueError("redirect_uri must be https, unless it is on localhost")

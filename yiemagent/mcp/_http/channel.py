@@ -65,7 +65,8 @@ class Bearer:
     earlier: str | None = None  # a request that is still in flight may carry this one
 
     def replace(self, token: str | None) -> None:
-        if token != self.token:
+        """A request that read its token just before a refresh must not give the others the old one again."""
+        if token not in (self.token, self.earlier):
             self.earlier, self.token = self.token, token
 
 
