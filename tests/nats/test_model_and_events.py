@@ -6,6 +6,7 @@ import pytest
 
 from tests.nats.helpers import SOON, Peer, eventually, in_background
 from tests.nats.test_tools import Envelope, add
+from tests.support.llm_server import chunk
 from yiemagent import (
     AbortedError,
     ContextOverflowError,
@@ -118,6 +119,19 @@ def test_events_arrive_as_json_in_order(nats_server, connect):
         sent = [event for _ in range(50) for event in run_with(NatsEventSink(connection, "events"))]
         connection.close()
         assert [json.loads(body) for _, body in peer.received()] == sent
+
+
+def test_subscribers_never_get_the_start_of_an_answer_twice(nats_server, connect):
+    def breaks_off(request):
+        yield chunk(content="Half")
+        raise LLMError("The connection broke.", retryable=True)
+
+    with Peer(nats_server) as peer:
+        peer.subscribe("events")
+        with connect() as connection, pytest.raises(LLMError, match="broke"):
+            ask_agent(YiemAgent(breaks_off, retry=QUICK, event_sink=NatsEventSink(connection, "events")), "hi")
+        events = [json.loads(body) for _, body in peer.received()]
+    assert [event["text"] for event in events if event["type"] == "text_delta"] == ["Half"]
 
 
 def test_an_event_that_is_too_large_goes_without_its_large_fields(nats_server, connect):

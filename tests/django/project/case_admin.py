@@ -139,6 +139,8 @@ class TheAdmin(TestCase):
     def test_a_damaged_conversation_says_so_and_can_be_deleted(self):
         store = settings.CHAT_STORE
         store.acquire("s", "me", 5), store.append("s", "me", 5, 0, "damaged", False), store.release("s", "me")
+        say(self.sessions, "sound", "hello")
+        self.assertEqual(sorted(rows(self.client.get(LIST))), [f"{LIST}s/change/", f"{LIST}sound/change/"])
         page = self.client.get(f"{LIST}s/change/")
         self.assertContains(page, "is damaged")
         self.client.post(links(page, r'deletelink" href="([^"]+)"')[0])
