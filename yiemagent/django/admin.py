@@ -37,7 +37,7 @@ def _no_agent() -> NoReturn:
 
 
 class _Visit:
-    """One request, with the alias that it is about."""
+    """What one request to the admin works with: the database alias that it is about, and a store on that."""
 
     def __init__(self, request: HttpRequest, site: admin.AdminSite) -> None:
         self.aliases = sorted(aliases_in_use) or [router.db_for_write(Conversation)]

@@ -231,7 +231,7 @@ class OpenCalls:
         return guarded(enter_and_work, leave)
 
     def cause_of_a_question(self) -> Interview | None:
-        """The oldest call that is not asking already. None if there is no call, or if they are of several runs."""
+        """The oldest call among those with the fewest open questions. None unless the calls are all of one run."""
         with self._changed:
             calls = list(self._calls.values())
         if not calls or not all(calls[0].has_the_user_of(other) for other in calls):

@@ -87,8 +87,8 @@ class MCPClient(_Closing):
     - `prefix` goes before each tool's name: with `"shop"`, `echo` becomes `shop_echo`.
     - `include` names the only tools to list and call, as the server spells them.
     - `needs_approval` says whether an agent's calls wait for a decision. It is a bool for all the tools, or a function
-      that gets each `AgentTool` on the thread that lists them. If the function raises, that is logged and the tool
-      needs approval.
+      that gets each `AgentTool` on the thread that lists them. It gets no `run`, since all users share its verdict. If
+      the function raises, that is logged and the tool needs approval.
     - `on_elicit(question)` answers an `Elicitation`, which is a question that the server asks in the middle of a call.
       It returns a dict of the form's values, `{}` to agree to visit a URL, or None to decline. It runs on a thread of
       its own, and gets `run` if it declares it. If it raises, or the values do not fit the form, the call fails with

@@ -70,7 +70,7 @@ class _Turns:
 
 
 class Authorizer:
-    """What stands behind an `OAuth`, for all its users and servers."""
+    """The state and the work of one `OAuth`, for all its users and servers."""
 
     def __init__(self, settings: Settings, records: Records) -> None:
         self.settings, self.records = settings, records
@@ -106,7 +106,10 @@ class Authorizer:
 
 
 class _Access:
-    """One user's way in to one server, for one request. Each step gets `timeout` seconds, but for the user's own."""
+    """Gets one request of one user past one server's check.
+
+    Each step has `timeout` seconds of its own. Only the wait for a person to sign in has no limit.
+    """
 
     def __init__(
         self, authorizer: Authorizer, web: Web, user: str | None, run: RunContext, timeout: float | None

@@ -32,7 +32,7 @@ class Browser:
         return key_of(self._user, "state", self._app, state)
 
     def _index_key(self, web: Web) -> str:
-        """Of the list of this user's waiting sign-ins, newest first. A mapping has no expiry, so we do the pruning."""
+        """The key of a list of this user's waiting sign-ins, newest first, by which we prune the old ones."""
         return key_of(self._user, "waiting", self._app, web.server)
 
     def recent_url(self, web: Web, challenge: Challenge) -> str | None:
@@ -43,7 +43,7 @@ class Browser:
         return None
 
     def begin(self, web: Web, challenge: Challenge, provider: Provider, terms: Terms) -> str:
-        """The URL for the browser."""
+        """Store a new sign-in, and return the URL to which the browser is to go."""
         state, verifier = secrets.token_urlsafe(32), secrets.token_urlsafe(64)
         endpoint = provider.metadata["authorization_endpoint"]
         url = tokens.authorization_url(endpoint, terms, self._redirect_uri, state, verifier)
@@ -70,7 +70,7 @@ class Browser:
         return url
 
     def finish(self, callback_url: str, web_for: Callable[[SignIn], Web], scope: CancelScope) -> tuple[str, Grant]:
-        """The digest of the server that the sign-in was for, and its tokens."""
+        """Check the callback, and trade its code for tokens. Returns the digest of their server's URL, and them."""
         pairs = parse_qsl(callback_url.partition("#")[0].partition("?")[2], keep_blank_values=True)
         answer = dict(pairs)
         if any(answer[name] != value for name, value in pairs if name in ("state", "code", "iss")):

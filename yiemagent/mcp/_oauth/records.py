@@ -76,7 +76,7 @@ class SignIn:
 
 @frozen
 class Claim:
-    """A worker's word that it is using a refresh token, or that the token was refused."""
+    """Tells other workers that one is using a refresh token until `until`, or that the token was refused."""
 
     token: str  # a digest
     worker: str

@@ -61,7 +61,7 @@ class Answer:
 
 @frozen
 class Web:
-    """The way to the addresses that the MCP server at `server` names. `verify` and `cert` are its transport's."""
+    """An HTTP client for the addresses that the MCP server at `server` names, with its transport's TLS settings."""
 
     server: str = field(repr=False)
     verify: Any = True
