@@ -6,6 +6,10 @@ Each process has at most one pool, made on first use. A call borrows a connectio
 one message, with the values quoted into it by psycopg. So it costs one round trip, the server never waits for a worker
 while it holds a lock, and nothing is prepared or set for the session, which a pooler such as PgBouncer would pass on.
 
+When all connections are busy, the calls that wait share one message and one transaction (`_groups.py`). So a crowd
+costs fewer round trips and fewer waits for the server's disk, while each call still returns only after its commit. Such
+a transaction waits for no lock for more than a moment: it is rolled back instead, and each of its calls goes alone.
+
 When anything goes wrong with a connection (a lost or frozen server, one that has become read-only, an interrupt that
 left a reply unread), the whole pool is retired, as its other connections are then suspect too. Calls that are using it
 finish, and the next call makes a new one. That begins with a connection of our own, which sets up the tables, and
@@ -27,8 +31,10 @@ from psycopg_pool import ConnectionPool, PoolClosed, PoolTimeout
 from .._base.cancel import CancelScope
 from .._base.fork import PerProcess, this_process
 from .._base.jsonable import to_compact_json
+from .._base.logs import log
 from .._base.threads import LockBusyError, holding
-from ._sql import Result, fill_in
+from ._groups import Call, Group, Groups
+from ._sql import Result, fill_in, is_query
 from ._tables import ADDED_TABLE_NAMES, ADDED_TABLES, FIRST_TABLES, OWNER_PREFIX, READ_VERSION, SetUp, check_version
 from .store import StoreError
 
@@ -45,6 +51,7 @@ _USABLE_TABLES = """SELECT count(*)
     FROM ($names) AS tables, unnest(ARRAY['SELECT', 'INSERT', 'UPDATE', 'DELETE']) AS use
     WHERE has_table_privilege(to_regclass(value), use)"""
 _IDLE_SECONDS = 60
+_GROUP_LOCK_TIMEOUT = "SET LOCAL lock_timeout = '50ms'"
 
 
 @cache
@@ -87,6 +94,7 @@ class _Pools:
 
     def __init__(self) -> None:
         self.making = threading.RLock()
+        self.groups = Groups()
         self.current: ConnectionPool[_Connection] | None = None
 
     def retire(self, pool: ConnectionPool[_Connection] | None, patience: float = 0) -> None:
@@ -135,33 +143,42 @@ class Database:
     def execute(
         self, statements: Sequence[str], values: Mapping[str, Any], durable: bool, set_up: SetUp
     ) -> list[Result]:
-        scope = CancelScope(self._timeout)
+        scope, call, may_share = CancelScope(self._timeout), Call(statements, values, durable), True
+
+        def lead(group: Group) -> None:
+            self._borrow(scope, set_up, lambda lent: self._try_together(lent, group.close()))
+
         try:
-            while True:
-                was_open = self._pools.get().current is not None
+            while call.results is None:
+                pools = self._pools.get()
+                was_open = pools.current is not None
                 try:
-                    return self._borrow(scope, set_up, lambda lent: self._run(lent, statements, values, durable))
+                    if may_share and was_open:
+                        may_share = False
+                        pools.groups.take_part(call, scope, lead)
+                    else:
+                        self._borrow(scope, set_up, lambda lent: self._run(lent, [call]))
                 except psycopg.OperationalError as error:
                     # The server may have dropped a connection while it lay idle. Every statement is safe to repeat.
                     is_stale = isinstance(error, PoolClosed) or (was_open and _is_lost(error))
                     if not is_stale or scope.expired:
                         raise
+            return call.results
         except (TimeoutError, LockBusyError, PoolTimeout):
             advice = "Check the server, or give a longer timeout or more max_connections."
             raise StoreError(f"{self.name} got no answer in {self._timeout} s. {advice}") from None
         except psycopg.Error as error:
             raise StoreError(f"{self.name} failed: {str(error).strip()}") from error
 
-    def _borrow(self, scope: CancelScope, set_up: SetUp, use: Callable[[_Connection], list[Result]]) -> list[Result]:
+    def _borrow(self, scope: CancelScope, set_up: SetUp, use: Callable[[_Connection], object]) -> None:
         pools, connection = self._pools.get(), None
         pool = pools.current or holding(pools.making, scope.time_left(), lambda: self._open_pool(scope, set_up))
         try:
             connection = pool.getconn(scope.time_left())
             connection.scope = scope
-            results = use(connection)
+            use(connection)
             lent, connection = connection, None
             pool.putconn(lent)
-            return results
         except PoolTimeout:  # all of its connections are busy, and nothing is wrong with them
             raise
         except BaseException:
@@ -185,8 +202,8 @@ class Database:
         """Returns the reason, if the tables that 0.10 adds cannot be used."""
 
         def run(*statements: str) -> Any:
-            names = to_compact_json(ADDED_TABLE_NAMES)
-            return next(iter(self._run(connection, statements, {"names": names}, True)[-1].rows), (None,))[0]
+            (results,) = self._run(connection, [Call(statements, {"names": to_compact_json(ADDED_TABLE_NAMES)}, True)])
+            return next(iter(results[-1].rows), (None,))[0]
 
         if self._if_no_tables and run(_USABLE_TABLES) < 4 * len(ADDED_TABLE_NAMES):
             raise StoreError(f"{self.name} does not find its tables, or may not use them. {self._if_no_tables}")
@@ -203,26 +220,57 @@ class Database:
                 return error
         return None
 
-    def _run(
-        self, connection: _Connection, statements: Sequence[str], values: Mapping[str, Any], durable: bool
-    ) -> list[Result]:
+    def _try_together(self, connection: _Connection, calls: list[Call]) -> None:
+        try:
+            self._run(connection, calls)
+        except psycopg.Error as error:
+            if len(calls) == 1 or connection.broken:
+                raise
+            log.debug("Calls that shared a transaction will go alone, after: %s", error)
+            connection.rollback()
+
+    def _run(self, connection: _Connection, calls: list[Call]) -> list[list[Result]]:
+        """Send the calls as one message, and give each its results."""
+        cursor: Any = connection.cursor()
         # The server gives up a little before we do, so that it leaves nothing running and can say what held it up.
         opening = ["BEGIN", f"SET LOCAL statement_timeout = {math.ceil((connection.scope.time_left() or 0) * 900) + 1}"]
-        if not durable:
+        if len(calls) > 1:
+            opening.append(_GROUP_LOCK_TIMEOUT)
+        if not any(call.durable for call in calls):
             opening.append("SET LOCAL synchronous_commit = off")
-        if self._role:
-            opening.append("SELECT set_config('role', %(role)s, true)")  # as SET LOCAL, but it takes a quoted value
-        sent, places = list(opening), []
-        for statement in statements:
-            places.append(len(sent))
-            # What follows an early COMMIT is a transaction of its own, and needs the same settings.
-            sent += ["COMMIT", *opening] if statement == "COMMIT" else [_in_dialect(statement)]
-        cursor = connection.execute(";".join([*sent, "COMMIT"]), {**values, "role": self._role})
-        results = []
-        while True:
-            results.append(Result(cursor.rowcount, cursor.fetchall() if cursor.rownumber is not None else []))
-            if not cursor.nextset():
-                return [results[place] for place in places]
+        if self._role:  # as SET LOCAL, but it takes a quoted value
+            opening.append(cursor.mogrify("SELECT set_config('role', %s, true)", [self._role]))
+
+        sent: list[str] = []
+        owners: list[list[Result] | None] = []  # for each statement that is sent, where its result belongs
+        results: list[list[Result]] = [[] for _ in calls]
+        for parts in zip(*(_writes_and_reads(call.statements) for call in calls), strict=True):
+            if any(parts):
+                sent += opening
+                owners += [None] * len(opening)
+                for call, statements, own in zip(calls, parts, results, strict=True):
+                    if statements:
+                        sent.append(cursor.mogrify(";".join(map(_in_dialect, statements)), call.values))
+                        owners += [own] * len(statements)
+                sent.append("COMMIT")
+                owners.append(None)
+
+        cursor.execute(";".join(sent))
+        for owner in owners:
+            if owner is not None:
+                owner.append(Result(cursor.rowcount, cursor.fetchall() if cursor.rownumber is not None else []))
+            cursor.nextset()
+        for call, own in zip(calls, results, strict=True):
+            call.results = own
+        return results
+
+
+def _writes_and_reads(statements: Sequence[str]) -> tuple[Sequence[str], Sequence[str]]:
+    """The statements of a call's transaction, and those that only read once that has let go of its locks."""
+    if "COMMIT" in statements:
+        at = statements.index("COMMIT")
+        return statements[:at], statements[at + 1 :]
+    return ((), statements) if len(statements) == 1 and is_query(statements[0]) else (statements, ())
 
 
 def _is_lost(error: psycopg.Error) -> bool:

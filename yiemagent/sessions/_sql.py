@@ -41,6 +41,10 @@ def fill_in(statement: str, dialect: Mapping[str, str]) -> str:
     return re.sub(r"\$(\w+)", lambda word: dialect[word[1]], statement)
 
 
+def is_query(statement: str) -> bool:
+    return statement.lstrip().startswith("SELECT")
+
+
 class SQLStore(ABC):
     def __init__(self, timeout: float) -> None:
         if not check_timeout(timeout) or timeout > 86_400:
@@ -51,10 +55,10 @@ class SQLStore(ABC):
 
     @abstractmethod
     def _execute(self, *statements: str, durable: bool = True, **values: Any) -> list[Result]:
-        """Run the statements as one transaction, which ends early at a "COMMIT" among them.
+        """Run the statements as one transaction, and return a result for each. Queries may follow a "COMMIT".
 
-        Unless `durable`, a power cut may undo it, but only together with all that was written after it. On connecting,
-        this makes any tables that are missing, and calls `_tables_are_set_up`.
+        That word has no result. Unless `durable`, a power cut may undo the transaction, but only together with all that
+        was written after it. On connecting, this makes any tables that are missing, and calls `_tables_are_set_up`.
         """
 
     @abstractmethod
@@ -89,7 +93,8 @@ class SQLStore(ABC):
         return self._execute(statement, **values)[0].rows
 
     def acquire(self, session_id: str, holder: str, lease: float) -> bool:
-        return self._changes(ACQUIRE, id=session_id, holder=holder, lease=lease)
+        # A lease that a power cut undoes is only lost, which its holder learns at its next write.
+        return self._changes(ACQUIRE, durable=False, id=session_id, holder=holder, lease=lease)
 
     def renew(self, session_id: str, holder: str, lease: float) -> bool:
         statement = f"UPDATE yiemagent_sessions SET held_until = $now + :lease WHERE {MINE}"

@@ -48,7 +48,8 @@ class ExtendedSQLStore(SQLStore):
         return _loaded(self._rows(_load("1 = 1"), id=session_id))
 
     def acquire_and_load(self, session_id: str, holder: str, lease: float) -> Loaded | None:
-        taken, _, loaded = self._execute(ACQUIRE, "COMMIT", _load(IS_MINE), id=session_id, holder=holder, lease=lease)
+        statements = (ACQUIRE, "COMMIT", _load(IS_MINE))
+        taken, loaded = self._execute(*statements, durable=False, id=session_id, holder=holder, lease=lease)
         return _loaded(loaded.rows) if taken.changed else None
 
     def read_last(self, session_id: str, count: int) -> tuple[int, list[str]]:

@@ -12,7 +12,7 @@ from weakref import WeakSet
 from .._base.cancel import CancelScope
 from .._base.fork import PerProcess
 from .._base.threads import LockBusyError, holding
-from ._sql import Result, fill_in
+from ._sql import Result, fill_in, is_query
 from ._tables import ADDED_TABLE_NAMES, ADDED_TABLES, FIRST_TABLES, OWNER_PREFIX, READ_VERSION, SetUp, check_version
 from .store import StoreError
 
@@ -174,12 +174,13 @@ def _in_dialect(statement: str) -> str:
 
 def _transaction(connection: sqlite3.Connection, statements: Iterable[str], values: Any, durable: bool) -> list[Result]:
     statements, results = [_in_dialect(each) for each in statements], []
-    if not statements[0].lstrip().startswith("SELECT"):
+    if not is_query(statements[0]):
         connection.execute("PRAGMA synchronous = FULL" if durable else "PRAGMA synchronous = NORMAL")
     with connection:
         if len(statements) > 1:
             connection.execute("BEGIN IMMEDIATE")
         for statement in statements:
             cursor = connection.execute(statement, values)
-            results.append(Result(cursor.rowcount, cursor.fetchall()))
+            if statement != "COMMIT":
+                results.append(Result(cursor.rowcount, cursor.fetchall()))
     return results
