@@ -190,3 +190,11 @@ def test_https_to_a_plain_server_says_so():
         with listener.accept()[0] as connection:
             connection.sendall(b"HTTP/1.1 400 Bad Request\r\n\r\n")
             assert "start the URL with http://" in str(asking.exception(5))
+
+
+def test_a_file_that_holds_no_certificate_or_no_key_is_named_as_the_cause(serve, keys):
+    url, verify = serve(Raw("ok"), tls=tls(keys)).url, str(keys / "server.crt")
+    mismatched = (str(keys / "client.crt"), str(keys / "server.key"))
+    for wrong in ({"verify": keys / "server.key"}, {"cert": keys / "client.crt"}, {"cert": mismatched}):
+        with pytest.raises(HttpError, match="verify names a certificate, and cert one with its key"):
+            get(url, **{"verify": verify, **wrong})

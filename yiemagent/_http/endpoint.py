@@ -126,13 +126,14 @@ class Endpoint:
         This and the reply's methods raise `HttpError`, or the signal's reason once it is set.
         """
         session = self._session()
-        prepared = session.prepare_request(requests.Request(method, self._url, headers, data=body))
+        prepared = session.prepare(method, headers or {}, body)
         request_socket = RequestSocket(scope or CancelScope())
         token = CURRENT_REQUEST.set(request_socket)
         try:
             # The timeout matters only where a tool such as vcrpy has replaced our connections with its own.
+            timeout = request_socket.check().time_left()
             response = session.send(
-                prepared, stream=True, allow_redirects=False, timeout=request_socket.check().time_left()
+                prepared, stream=True, allow_redirects=False, timeout=timeout, proxies=session.proxies
             )
             reply = Reply(self, response, request_socket, max_bytes)
             ours = {*session.headers.values(), *(headers or {}).values(), str(len(body or b""))}
@@ -265,7 +266,9 @@ def _explain(error: BaseException, name: str, secrets: list[str], request_socket
     elif type(error) is OSError:  # requests could not find the client's certificate
         advice, transient = "Check cert.", False
     elif isinstance(cause, ssl.SSLCertVerificationError):
-        advice, transient = "For a private certificate authority, set REQUESTS_CA_BUNDLE.", False
+        advice, transient = "For a private certificate authority, pass verify= or set REQUESTS_CA_BUNDLE.", False
+    elif isinstance(cause, ssl.SSLError) and (getattr(cause, "library", None) != "SSL" or "PEM" in reason):
+        advice, transient = "Check that verify names a certificate, and cert one with its key, in PEM form.", False
     elif isinstance(cause, ssl.SSLError) and not isinstance(cause, ssl.SSLEOFError):
         advice, transient = "If the server speaks plain HTTP, start the URL with http://.", False
     elif isinstance(cause, socket.gaierror):

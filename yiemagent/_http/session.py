@@ -8,11 +8,12 @@ one layer that both treat alike, so that is where the deadline is applied.
 
 import io
 import ssl
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from contextvars import ContextVar
 from functools import cache
 from typing import Any
+from urllib.parse import urlsplit
 
 import requests
 import urllib3
@@ -44,6 +45,18 @@ class Session(requests.Session):
         self.headers = requests.structures.CaseInsensitiveDict(headers)
         self.cookies = _NoCookies()
         self.mount(url.partition("//")[0] + "//", _Adapter())
+        self._template = requests.Request("GET", url, headers).prepare()
+
+    def prepare(self, method: str, headers: Mapping[str, str], body: bytes | None) -> requests.PreparedRequest:
+        """As `prepare_request`, which would parse the URL and merge the session's settings anew each time."""
+        prepared = self._template.copy()
+        prepared.method, prepared.body = method, body or None
+        prepared.hooks = requests.hooks.default_hooks()  # a copy shares the template's, and `auth` may add to them
+        prepared.headers.update(headers)
+        prepared.prepare_content_length(prepared.body)
+        if self.auth is not None:
+            prepared.prepare_auth(self.auth)
+        return prepared
 
     def get_redirect_target(self, resp: requests.Response) -> None:
         """With `allow_redirects=False` alone, requests would still read a redirect's whole body, however large."""
@@ -57,19 +70,23 @@ class _NoCookies(requests.cookies.RequestsCookieJar):
 class _Adapter(HTTPAdapter):
     def __init__(self) -> None:
         super().__init__(pool_maxsize=MAX_IDLE_CONNECTIONS)
-        self._pools: set[Any] = set()
+        self._pools: dict[object, Any] = {}  # by scheme and host, which an `auth` may change
         _use_scoped_pools(self.poolmanager)
 
     def proxy_manager_for(self, proxy: str, **proxy_kwargs: Any) -> Any:
         return _use_scoped_pools(super().proxy_manager_for(proxy, **proxy_kwargs))
 
-    def get_connection_with_tls_context(self, *args: Any, **kwargs: Any) -> Any:
-        pool = super().get_connection_with_tls_context(*args, **kwargs)
-        self._pools.add(pool)
-        return pool
+    def get_connection_with_tls_context(self, request: requests.PreparedRequest, *args: Any, **kwargs: Any) -> Any:
+        """The session's proxies and certificates never change, so a host's pool need be looked up only once."""
+        origin = urlsplit(str(request.url))[:2]
+        if origin not in self._pools:
+            self._pools[origin] = super().get_connection_with_tls_context(request, *args, **kwargs)
+        return self._pools[origin]
 
     def close(self) -> None:
-        for pool in tuple(self._pools):  # requests only drops its pools, and leaves their sockets to the collector
+        for pool in tuple(
+            self._pools.values()
+        ):  # requests only drops its pools, and leaves their sockets to the collector
             pool.close()
 
 

@@ -1,6 +1,6 @@
 """Server-sent events, read from bytes that may be cut anywhere."""
 
-from attrs import frozen
+from typing import NamedTuple
 
 from ..limits import MAX_REPLY_BYTES
 
@@ -9,8 +9,7 @@ class EventTooLargeError(ValueError):
     """One event passed the parser's size cap."""
 
 
-@frozen
-class ServerEvent:
+class ServerEvent(NamedTuple):
     data: str
     event: str = "message"
     id: str | None = None  # the stream's latest, as the standard has it
