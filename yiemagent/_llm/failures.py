@@ -21,12 +21,18 @@ from ..errors import Complaint, ContextOverflowError, LLMError, describe, with_c
 _SEARCHED_CHARS = 20_000
 
 
-def any_of(*patterns: str) -> re.Pattern[str]:
-    return re.compile("|".join(patterns), re.IGNORECASE)
+class AnyOf:
+    """Ways of saying one thing. `re` compiles them at the first search, so a process that meets no error never pays."""
+
+    def __init__(self, *patterns: str) -> None:
+        self.pattern = "|".join(patterns)
+
+    def search(self, said: str) -> re.Match[str] | None:
+        return re.search(self.pattern, said, re.IGNORECASE)
 
 
 # The ways in which servers say that the prompt does not fit the model's window.
-_OVERFLOW = any_of(
+_OVERFLOW = AnyOf(
     r"context[_ ](length|window|size|limit)[_ ](has been |was |is )?(exceed|overflow)",
     r"exceed\w*[_ ].{0,60}context[_ ](length|window|size|limit)",
     r"(maximum|max) (context|prompt|input|model|sequence) (length|size|window)",
@@ -47,30 +53,30 @@ _OVERFLOW = any_of(
     r"request_too_large|context overflow|max_model_len",
 )
 # The limit on the answer is what is too high. A shorter history would not help.
-_OUTPUT_LIMIT = any_of(r"max_(completion_)?tokens.{0,60}(output|completion) tokens")
+_OUTPUT_LIMIT = AnyOf(r"max_(completion_)?tokens.{0,60}(output|completion) tokens")
 # A limit on tokens per minute can be worded much like an overflow.
-_RATE_LIMIT = any_of(r"rate[_ -]?limit", r"per[_ ]?min", r"too many requests")
+_RATE_LIMIT = AnyOf(r"rate[_ -]?limit", r"per[_ ]?min", r"too many requests")
 # OpenAI and others send these as a 429, but waiting does not help.
-_OUT_OF_MONEY = any_of(
+_OUT_OF_MONEY = AnyOf(
     r"insufficient_quota|billing_hard_limit|billing_not_active|exceeded_current_quota",
     r"insufficient[_ ](balance|credits?|funds)|credit[_ ]balance[_ ](is too low|exhausted)|no credits remaining",
 )
 _DAILY_QUOTA = re.compile(r'"quotaId": "[^"]*PerDay')  # Gemini
 # Local servers, such as llama.cpp and Ollama, answer 500 to requests that can never succeed.
-_BAD_REQUEST_AS_5XX = any_of(
+_BAD_REQUEST_AS_5XX = AnyOf(
     r"jinja|chat[_ ]template|template ?error|roles must alternate|requires more system memory",
     r"failed to parse (messages|tools)|schema conversion failed|failed to parse grammar",
     r"required for image input|(failed|unable) to (load|process|decode) (the )?image|image: unknown format",
     r"(is not|not) supported|does not support|requires --",
 )
 # The model wrote a call or an answer that its own server could not use. Another sample may well be right.
-_MODELS_SLIP = any_of(
+_MODELS_SLIP = AnyOf(
     r"tool_use_failed|output_parse_failed|json_validate_failed|tool call validation failed|malformed.function.call",
     r"(failed to|error|could not|unable to) pars(e|ing) (the )?(tool|function).call|failed to parse input at pos",
     r"failed to call a function|model (produced|generated) (an )?invalid|invalid tool call (was )?generated",
 )
 # For an error inside a stream, which has no status to go by.
-_TRANSIENT = any_of(
+_TRANSIENT = AnyOf(
     r"overloaded|unavailable|timed? ?out|try again|temporar|rate[_ -]?limit|too many requests",
     r"server[_ ]error|api_error|internal[_ ]error|resource_exhausted",
 )
@@ -91,9 +97,7 @@ _TOKENS = (
 )
 # The names of exception classes in the official SDKs, httpx and requests.
 _NETWORK_ERRORS = ("APIConnectionError", "TransportError", "ChunkedEncodingError", "ConnectionError", "Timeout")
-_NEEDS_RESPONSES = any_of(
-    r"(use|only (supported|available) (in|on|through|with)) (the )?(/?v1/responses|responses api)"
-)
+_NEEDS_RESPONSES = AnyOf(r"(use|only (supported|available) (in|on|through|with)) (the )?(/?v1/responses|responses api)")
 _ADVICE = {
     401: "Check the API key.",
     403: "Check the API key, and that it may use this model.",

@@ -14,7 +14,7 @@ from ..._base.jsonable import to_json
 from ...errors import ContextOverflowError, LLMError, complaint_of
 from ...messages import AssistantMessage
 from ..attempt import Attempt
-from ..failures import any_of
+from ..failures import AnyOf
 from ..formats.parts import media_of, url_of
 from ..formats.request import Json
 from ..opaque import OPAQUE_FIELDS
@@ -109,21 +109,21 @@ class Refusal:
         return any(part.is_new and part.type in kinds for part in self.parts)
 
 
-_TOO_MANY_BYTES = any_of(r"\b413\b|request_too_large|entity too large|payload|\bbytes\b")
-_UNSUPPORTED = any_of(
+_TOO_MANY_BYTES = AnyOf(r"\b413\b|request_too_large|entity too large|payload|\bbytes\b")
+_UNSUPPORTED = AnyOf(
     r"unsupported|not (supported|permitted|allowed|enabled|available)|extra_forbidden|additional propert",
     r"(does not|doesn't|do not|cannot) (support|accept|process|take)|only supported|must be a string",
     r"unknown (field|name|parameter|key|propert|variant)|unrecogni[sz]ed|unexpected",
 )
 _ONLY_TEXT = r"content.{0,30}must be a string|text.only|only.{0,20}\btext\b|content.(part.)?type|multi-?modal"
 _MEDIA_WORDS = {
-    "image_url": any_of(r"image|vision|error while downloading", _ONLY_TEXT),
-    "file": any_of(r"pdf|\bdocuments?\b|(\b|_)files?(\b|_)|error while downloading", _ONLY_TEXT),
+    "image_url": AnyOf(r"image|vision|error while downloading", _ONLY_TEXT),
+    "file": AnyOf(r"pdf|\bdocuments?\b|(\b|_)files?(\b|_)|error while downloading", _ONLY_TEXT),
 }
 _MEDIA_NOUNS = {"image_url": "image", "file": "file"}
 # The fault is of one part, such as its format, and not that the server takes none of its kind.
-_OF_ONE_PART = any_of(r"format|mime|media.type|corrupt|dimension|exceed|download|decod|(unsupported|invalid) image\.")
-_TOO_MANY = any_of(r"too many|many-image|(at most|up to|maximum of|more than) \d+ (pdf )?(image|file|document|page)")
+_OF_ONE_PART = AnyOf(r"format|mime|media.type|corrupt|dimension|exceed|download|decod|(unsupported|invalid) image\.")
+_TOO_MANY = AnyOf(r"too many|many-image|(at most|up to|maximum of|more than) \d+ (pdf )?(image|file|document|page)")
 _OPTIONAL_FIELDS = {field: rf"\b{field}\b" for field in (*sorted(OPAQUE_FIELDS), "stream_options", "effort")}
 _OPTIONAL_FIELDS["include"] = r"\binclude\b|encrypted.content"
 _MAX_SINGLE_PARTS = 6  # with more suspects than this, they go together and not one request at a time
@@ -208,21 +208,21 @@ def _schemas(refusal: Refusal) -> Iterator[Remedy]:
 
 
 _NATIVE_WORDS = r"response_format|json_schema|output_config|output_format|text\.format|structured output|json mode"
-_WANTS_SIGNATURE = any_of(r"missing.{0,20}thought.?signature|thought.?signature.{0,20}(missing|required)")
-_WANTS_REASONING = any_of(r"reasoning_content.{0,60}(passed back|missing|required)|missing.{0,10}reasoning_content")
-_STALE_REASONING = any_of(r"signature|thinking.{0,20}block|encrypted.content|\brs_\w|type '?reasoning|reasoning'? item")
+_WANTS_SIGNATURE = AnyOf(r"missing.{0,20}thought.?signature|thought.?signature.{0,20}(missing|required)")
+_WANTS_REASONING = AnyOf(r"reasoning_content.{0,60}(passed back|missing|required)|missing.{0,10}reasoning_content")
+_STALE_REASONING = AnyOf(r"signature|thinking.{0,20}block|encrypted.content|\brs_\w|type '?reasoning|reasoning'? item")
 # What the server said, and what to try, in order.
-_REMEDIES: tuple[tuple[re.Pattern[str], Callable[[Refusal], Iterator[Remedy]]], ...] = (
-    (any_of(_NATIVE_WORDS), lambda refusal: iter([Remedy((applied.NO_NATIVE,))])),
+_REMEDIES: tuple[tuple[AnyOf, Callable[[Refusal], Iterator[Remedy]]], ...] = (
+    (AnyOf(_NATIVE_WORDS), lambda refusal: iter([Remedy((applied.NO_NATIVE,))])),
     (_UNSUPPORTED, _unknown_fields),
-    (any_of(r"tool.?call.?id.{0,200}(length of 9|9 char)"), _for_server(applied.SHORT_IDS)),
+    (AnyOf(r"tool.?call.?id.{0,200}(length of 9|9 char)"), _for_server(applied.SHORT_IDS)),
     (_WANTS_SIGNATURE, _for_server(applied.SIGNATURE_STUB)),
     (_WANTS_REASONING, _for_server(applied.REASONING_STUB)),
-    (any_of(r"tool_calls.{0,60}(too long|maximum|at most)|too many tool.calls"), _long_batch),
+    (AnyOf(r"tool_calls.{0,60}(too long|maximum|at most)|too many tool.calls"), _long_batch),
     (_STALE_REASONING, _stale_reasoning),
-    (any_of(*(words.pattern for words in _MEDIA_WORDS.values())), _media),
-    (any_of(r"schema|\btools[.\[]\d|function_?declarations|grammar|function\.parameters"), _schemas),
-    (any_of(r"\b(messages|input)[.\[]\d|server_tool_use|\bitem\b|container"), _stale_blocks),
+    (AnyOf(*(words.pattern for words in _MEDIA_WORDS.values())), _media),
+    (AnyOf(r"schema|\btools[.\[]\d|function_?declarations|grammar|function\.parameters"), _schemas),
+    (AnyOf(r"\b(messages|input)[.\[]\d|server_tool_use|\bitem\b|container"), _stale_blocks),
 )
 
 
