@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Iterable, Mapping
 from datetime import datetime
-from typing import Any
+from typing import Any, get_args, get_origin
 
 import cattrs
 from attrs import evolve, fields, has
@@ -40,6 +40,14 @@ converter.register_structure_hook(Content, lambda data, _: _BLOCKS[data["type"]]
 converter.register_structure_hook(Message, lambda data, _: sealed(converter.structure(data, _class_of(data))))
 # Free-form fields hold plain JSON already. Walking them would gain nothing, and deep ones would overflow the stack.
 converter.register_unstructure_hook_func(lambda kind: kind in FREE_FORM, lambda value: value)
+
+
+@converter.register_structure_hook_factory(lambda kind: get_origin(kind) is tuple and get_args(kind)[1:] == (...,))
+def _tuple_of_one_type(kind: Any) -> Callable[[Any, Any], Any]:
+    """cattrs would look up the hook for the items anew for each tuple, and a history is made of small ones."""
+    item_type = get_args(kind)[0]
+    structure = converter.get_structure_hook(item_type)
+    return lambda items, _: tuple([structure(item, item_type) for item in items])
 
 
 @converter.register_unstructure_hook_factory(lambda kind: isinstance(kind, type) and has(kind))
@@ -116,6 +124,11 @@ def to_message(message: MessageLike) -> Message:
     if calls := message.get("tool_calls"):
         return sealed(messages.AssistantMessageToolCall(content, tool_calls=map(_read_call, calls), metadata=metadata))
     return sealed(messages.AssistantMessage(content, metadata=metadata))
+
+
+def is_system(message: Message) -> bool:
+    """Whether `to_message` made this from a system message."""
+    return message.metadata.get("role") in _SYSTEM_ROLES
 
 
 def read_content(content: Any) -> tuple[Content, ...]:

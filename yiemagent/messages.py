@@ -77,6 +77,7 @@ class FileContent:
     """A PDF or a text file: base64 `data` with its `mime_type`, or a `url` that the model's server fetches.
 
     It can be part of a user's message or of a tool's result. `filename` is the name that the model is told.
+    A text file that is not in UTF-8 raises `ValueError`.
     """
 
     data: str | None = field(default=None, repr=lambda data: f"<{len(data or '')} characters>", metadata=ESSENTIAL)
@@ -95,9 +96,13 @@ class FileContent:
         if self.url and not self.url.lower().startswith(("http://", "https://")):
             raise ValueError("a file's url is http(s)://...; for a file on this machine, use FileContent.from_file")
         try:
-            base64.b64decode("".join((self.data or "").split()), validate=True)
+            raw = base64.b64decode("".join((self.data or "").split()), validate=True)
         except ValueError:
             raise ValueError("a file's data must be base64; see FileContent.from_file") from None
+        if raw and is_text_type(self.mime_type or "") and not _is_text(raw):  # the model would read it garbled
+            raise ValueError(
+                f"{self.filename or 'the text file'} is not text in UTF-8; save it as UTF-8, and try again"
+            )
 
     @classmethod
     def from_file(cls, path: str | os.PathLike[str]) -> Self:
@@ -108,6 +113,10 @@ class FileContent:
             raise ValueError(f"{os.fspath(path)} is empty, or is neither a PDF nor text in UTF-8")
         mime_type = "application/pdf" if is_pdf else "text/plain"
         return cls(base64.b64encode(raw).decode(), mime_type, filename=Path(path).name)
+
+
+def is_text_type(mime_type: str) -> bool:
+    return bool(re.match(r"(?i)text/|application/([\w.-]+\+)?(json|xml|yaml|x-yaml|toml|javascript)\b", mime_type))
 
 
 def _is_text(raw: bytes) -> bool:
@@ -121,14 +130,16 @@ Content: TypeAlias = TextContent | ReasoningContent | ImageContent | FileContent
 
 
 def to_content(content: str | Content | Iterable[str | Content]) -> tuple[Content, ...]:
-    parts = content if isinstance(content, Iterable) and not isinstance(content, str | dict | bytes) else (content,)
+    parts = content if not isinstance(content, (str, dict, bytes)) and isinstance(content, Iterable) else (content,)
     return tuple(map(_to_block, parts))
 
 
 def _to_block(part: object) -> Content:
-    if not isinstance(part, str | Content):
+    if isinstance(part, Content):
+        return part
+    if not isinstance(part, str):
         raise TypeError(f"content is text, TextContent, ImageContent or FileContent, not {type(part).__name__}")
-    return TextContent(part) if isinstance(part, str) else part
+    return TextContent(part)
 
 
 def text_of(content: Iterable[Content]) -> str:

@@ -1,5 +1,6 @@
 """`OpenAIResponses`, and what came with it for every client: credentials, files, sources and native output."""
 
+import base64
 import itertools
 import json
 import pickle
@@ -181,6 +182,14 @@ def test_a_file_is_known_by_its_bytes(tmp_path):
         FileContent.from_file(tmp_path / "c.pdf")
     with pytest.raises(ValueError, match="base64"):
         FileContent("plain words!", "text/plain")
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "cp1252"])
+def test_a_text_file_that_the_model_would_read_garbled_is_refused(encoding):
+    data = base64.b64encode("Café".encode(encoding)).decode()
+    with pytest.raises(ValueError, match=r"menu\.csv is not text in UTF-8"):
+        FileContent(data, "text/csv", filename="menu.csv")
+    assert FileContent(data, "application/pdf").data == data
 
 
 def test_an_openai_file_part_is_a_file_and_a_new_one_that_cannot_be_sent_fails_the_run(serve):

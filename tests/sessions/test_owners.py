@@ -83,6 +83,12 @@ def test_a_page_that_makes_no_sense_is_refused(store, given):
         sessions_on(store).list(**given)
 
 
+def test_a_preview_shows_no_system_message(store):
+    opening = [{"role": "assistant", "content": "Hello"}, {"role": "developer", "content": "Never give a refund."}]
+    say(sessions := sessions_on(store, messages=opening), "My order is late")
+    assert [each.preview for each in sessions.list()] == ["My order is late"]
+
+
 def test_a_list_is_right_in_the_middle_of_a_run_and_takes_nothing_from_it(store):
     gate = Gate()
     sessions = workers(store, ScriptedModel(using(tool_call("wait"), 5, 0), "Done."), tools=[gate.tool()])

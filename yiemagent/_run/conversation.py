@@ -7,13 +7,13 @@ the same reason an interrupt cannot leave half a step behind.
 """
 
 from collections.abc import Iterable
-from copy import copy
 from datetime import datetime
 from typing import Any, Protocol
 
 from attrs import define, evolve, field, frozen
 
 from .._base.fork import Process
+from ..history import is_system
 from ..limits import REMEMBERED_REQUESTS
 from ..messages import AgentToolCall, Message, ToolResultMessage, calls_of, sealed
 from ..models import NO_USAGE, LLMUsage, add_costs
@@ -102,6 +102,12 @@ class ConversationState:
     has_old_requests: bool = False
     recalled: dict[str, Request] = field(factory=dict)
 
+    def copy(self, **changes: object) -> "ConversationState":
+        """As `attrs.evolve`, at a tenth of the cost, which counts because every step makes a copy."""
+        new = object.__new__(ConversationState)
+        vars(new).update(vars(self), **changes)
+        return new
+
     @property
     def length(self) -> int:
         """The position after the last message."""
@@ -162,8 +168,7 @@ class _Draft:
     """A copy of a state that steps change in place, so that applying many costs no more for each than applying one."""
 
     def __init__(self, before: ConversationState) -> None:
-        self.state = copy(before)
-        self.state.requests, self.state.results = dict(before.requests), dict(before.results)
+        self.state = before.copy(requests=dict(before.requests), results=dict(before.results))
         self.messages = list(before.messages)
 
     @property
@@ -205,7 +210,8 @@ class _Draft:
         self.messages += messages
         self.state.staged = ()
         if not self.state.preview:
-            question = next((each.text for each in messages if each.role == "user"), "")
+            # A system message in mid-history is kept as a user's, marked. It is not for the user to see.
+            question = next((each.text for each in messages if each.role == "user" and not is_system(each)), "")
             self.state.preview = " ".join(question[: 10 * _PREVIEW_CHARS].split())[:_PREVIEW_CHARS]
 
     def _add_results(self, results: tuple[Message, ...]) -> None:
@@ -279,7 +285,7 @@ class Conversation:
 
     def amend(self, **changes: object) -> None:
         """Change fields of the state in memory alone."""
-        self.state = evolve(self.state, **changes)  # type: ignore[arg-type]
+        self.state = self.state.copy(**changes)
 
     def close_interrupted_calls(self) -> None:
         if results := self.state.interrupted_results():

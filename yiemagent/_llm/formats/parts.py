@@ -1,15 +1,12 @@
 """Images and files as parts of an entry, in OpenAI's chat format. Together they are "media", but for text files."""
 
 import base64
-import re
 from contextlib import suppress
 from typing import Any
 
-from ...messages import Content, FileContent, ImageContent, Message, TextContent, image_type
+from ...messages import Content, FileContent, ImageContent, Message, TextContent, image_type, is_text_type
 
 Json = dict[str, Any]
-
-_TEXT_FILE = re.compile(r"data:(text/|application/([\w.-]+\+)?(json|xml|yaml|x-yaml|toml|javascript)\b)", re.IGNORECASE)
 
 
 def format_part(block: Content) -> Json | None:
@@ -47,7 +44,7 @@ def split_data_url(url: str) -> tuple[str, str]:
 
 
 def is_text_file(part: Json) -> bool:
-    return part.get("type") == "file" and bool(_TEXT_FILE.match(url_of(part)))
+    return part.get("type") == "file" and (url := url_of(part))[:5].lower() == "data:" and is_text_type(url[5:200])
 
 
 def text_of_file(part: Json) -> str:

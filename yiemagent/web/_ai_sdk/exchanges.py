@@ -11,6 +11,7 @@ from collections.abc import Iterable
 
 from attrs import Factory, define
 
+from ...history import is_system
 from ...messages import Message, UserMessage
 from ...sessions import Sessions
 
@@ -52,8 +53,7 @@ class Exchange:
     @property
     def shown_question(self) -> UserMessage | None:
         """A system message in mid-history is kept as a user's. It is the application's own, and no page may see it."""
-        is_system = self.question is not None and self.question.metadata.get("role") in ("system", "developer")
-        return None if is_system else self.question
+        return None if self.question is None or is_system(self.question) else self.question
 
     @property
     def question_id(self) -> str | None:
