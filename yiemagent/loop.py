@@ -35,12 +35,18 @@ from .tools.state import AgentContext, AgentState
 
 
 def prepare_context(state: AgentState | AgentContext) -> AgentContext:
-    """The default: the system prompt, the whole history and every tool. The loop then fits that to the window."""
+    """What a turn sends unless the agent has its own `prepare_context`: the system prompt, the history and every tool.
+
+    Call it from yours, and change the result. The loop then fits the context to the model's window.
+    """
     return AgentContext(state.system_prompt, state.messages, state.tools)
 
 
 def format_msg_for_llm(context: AgentContext) -> dict[str, Any]:
-    """The default: an OpenAI chat request, made of fresh dicts that are yours to change."""
+    """The context as an OpenAI chat request, which is what a turn sends unless the agent has its own formatter.
+
+    It is made of fresh dicts that are yours to change.
+    """
     return format_request(context.system_prompt, context.messages, context.tools)
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
-from attrs import field, fields_dict, frozen
+from attrs import field, frozen
 from attrs.validators import ge, gt, instance_of, optional
 
 from ._base.added import IGNORABLE, loads_old_pickles
@@ -28,7 +28,13 @@ class LLMUsage:
     reasoning_tokens: int = field(default=0, kw_only=True, metadata=IGNORABLE)
 
     def __add__(self, other: "LLMUsage") -> "LLMUsage":
-        return LLMUsage(**{name: getattr(self, name) + getattr(other, name) for name in fields_dict(LLMUsage)})
+        return LLMUsage(
+            self.input_tokens + other.input_tokens,
+            self.output_tokens + other.output_tokens,
+            self.cache_read_tokens + other.cache_read_tokens,
+            self.cache_write_tokens + other.cache_write_tokens,
+            reasoning_tokens=self.reasoning_tokens + other.reasoning_tokens,
+        )
 
 
 NO_USAGE = LLMUsage()

@@ -14,13 +14,6 @@ from typing import Generic, NamedTuple, TypeVar
 
 T = TypeVar("T")
 
-_forks = 0
-
-
-def _count_fork() -> None:
-    global _forks
-    _forks += 1
-
 
 class Process(NamedTuple):
     """Tells a process from each of its ancestors.
@@ -33,7 +26,7 @@ class Process(NamedTuple):
 
     @property
     def is_current(self) -> bool:
-        return self == (os.getpid(), _forks)
+        return self == _current and self.pid == os.getpid()
 
     def park_if_forked(self) -> None:
         """The library's own threads call this after each wait. In a forked child it never returns.
@@ -46,8 +39,19 @@ class Process(NamedTuple):
             threading.Event().wait()
 
 
+_current = Process(os.getpid(), 0)
+
+
 def this_process() -> Process:
-    return Process(os.getpid(), _forks)
+    global _current
+    if _current.pid != os.getpid():  # a fork that ran no hook
+        _current = Process(os.getpid(), _current.forks)
+    return _current
+
+
+def _count_fork() -> None:
+    global _current
+    _current = Process(os.getpid(), _current.forks + 1)
 
 
 class PerProcess(Generic[T]):

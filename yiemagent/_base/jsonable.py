@@ -12,6 +12,7 @@ import json
 from collections.abc import Mapping, Set
 from datetime import date, time, timedelta
 from decimal import Decimal
+from functools import lru_cache
 from pathlib import PurePath
 from typing import Any
 from uuid import UUID
@@ -23,6 +24,10 @@ from .flattening import Flattener
 # Python reads and writes JSON by recursion, and its limit of 1,000 frames counts the caller's own. A value that we keep
 # must still be readable from deep inside a web framework.
 _DEEPEST_KEPT = 500
+
+# Making one of these costs as much as using it on a small value. They keep no state, so threads can share them.
+_encoder = lru_cache(json.JSONEncoder)
+_decoder = lru_cache(json.JSONDecoder)
 
 # Our own, so that an application's hooks on cattrs' global converter change nothing here.
 _converter = cattrs.BaseConverter()
@@ -77,7 +82,7 @@ def _flattened(value: Any, flattener: Flattener) -> Any:
 
 def to_strict_json(value: Any, *, ensure_ascii: bool = False, **options: Any) -> str:
     """As `to_json`, for values that are data already."""
-    encode = json.JSONEncoder(ensure_ascii=ensure_ascii, default=_simplify, **options).encode
+    encode = _encoder(ensure_ascii=ensure_ascii, default=_simplify, **options).encode
     try:
         try:
             return encode(value)
@@ -95,7 +100,7 @@ def to_compact_json(value: Any, *, ensure_ascii: bool = False, allow_nan: bool =
 def from_json(text: str | bytes, **options: Any) -> Any:
     """The value that `text` spells. The options are those of `json.loads`."""
     try:
-        return json.loads(text, **options)
+        return _decoder(**options).decode(text) if isinstance(text, str) else json.loads(text, **options)
     except RecursionError:
         raise TooDeepError from None
 
@@ -103,7 +108,7 @@ def from_json(text: str | bytes, **options: Any) -> Any:
 def json_at(text: str, start: int, **options: Any) -> tuple[Any, int]:
     """The value that begins at `start` in a longer text, and the position after it."""
     try:
-        return json.JSONDecoder(**options).raw_decode(text, start)
+        return _decoder(**options).raw_decode(text, start)
     except RecursionError:
         raise TooDeepError from None
 

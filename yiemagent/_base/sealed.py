@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
-from .jsonable import from_json, to_strict_json
+from .jsonable import from_json, to_json, to_strict_json
 
 C = TypeVar("C", bound=type)
 
@@ -47,6 +47,12 @@ def sealable(*names: str) -> Callable[[C], C]:
         return cls
 
     return decorate
+
+
+def json_of(instance: object, name: str) -> str:
+    """The JSON text of a field, which stays as it is."""
+    value = getattr(type(instance), name).slot.__get__(instance)
+    return value.text if type(value) is Sealed else to_json(value)
 
 
 def seal(instance: object, name: str) -> str:

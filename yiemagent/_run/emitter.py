@@ -84,6 +84,8 @@ class Emitter:
 
     def _send(self, event: Event) -> None:
         match event:
+            case events.TextDeltaEvent():  # nearly all events are these, and they open and close nothing
+                pass
             case events.RunStartEvent():
                 self._has_started = True
             case events.TurnStartEvent():
@@ -100,4 +102,5 @@ class Emitter:
             with self.changed:
                 self.unread.append(event)
                 self.changed.notify_all()
-        self._sinks.send(event, self.run)
+        if self._sinks:
+            self._sinks.send(event, self.run)

@@ -13,6 +13,8 @@ Of two equal keys, a JSON reader keeps the last. So 0.9 sees an ordinary record,
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from datetime import datetime
+from functools import cache
 from typing import Any
 
 from attrs import evolve, fields, has
@@ -52,12 +54,20 @@ def _added_fields(value: Any, data: Any, path: list[Any]) -> Iterator[tuple[list
     if isinstance(value, tuple | dict):
         for key, part in value.items() if isinstance(value, dict) else enumerate(value):
             yield from _added_fields(part, data[key], [*path, key])
-    elif has(type(value)):
-        for each in fields(type(value)):
-            if isinstance(data.get(each.name), list | dict) and each.type not in FREE_FORM:
-                yield from _added_fields(getattr(value, each.name), data[each.name], [*path, each.name])
-            if ADDED in each.metadata and each.name in data:
-                yield [*path, each.name], each.metadata[ADDED] == ESSENTIAL[ADDED]
+        return
+    for name, may_nest, added in _fields_to_look_at(type(value)):
+        if may_nest and data.get(name):
+            yield from _added_fields(getattr(value, name), data[name], [*path, name])
+        if added and name in data:
+            yield [*path, name], added == ESSENTIAL[ADDED]
+
+
+@cache
+def _fields_to_look_at(cls: Any) -> list[tuple[str, bool, str | None]]:
+    """Those that are new or may hold new ones: each one's name, whether it may hold some, and how it was added."""
+    flat = (*FREE_FORM, str, int, bool, datetime, str | None, int | None, float | None)
+    found = [(each.name, each.type not in flat, each.metadata.get(ADDED)) for each in (fields(cls) if has(cls) else ())]
+    return [(name, may_nest, added) for name, may_nest, added in found if may_nest or added]
 
 
 def _holder(data: Any, path: list[Any]) -> Any:

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ..._base.jsonable import from_json, to_json
+from ..._base.sealed import json_of
 from ...messages import AgentToolCall, AssistantMessage, Message, ToolResultMessage, calls_of
 from ...models import ToolSpec, derived
 from .parts import format_part, inline_text_file
@@ -60,7 +61,7 @@ def _text_block(text: str) -> Json:
 def format_call(call: AgentToolCall) -> Json:
     # A name that the model made up stays in history, where it must not get every later request refused.
     name = _NOT_IN_A_NAME.sub("_", call.name)[:64] or "unknown"
-    return {"id": call.id, "type": "function", "function": {"name": name, "arguments": to_json(call.arguments)}}
+    return {"id": call.id, "type": "function", "function": {"name": name, "arguments": json_of(call, "arguments")}}
 
 
 def format_tool(tool: ToolSpec) -> Json:

@@ -196,7 +196,7 @@ class Draft:
     output_limit: int | None = None  # the one that the request set
 
     def choice(self, index: object = 0) -> Choice:
-        return self.choices.setdefault(index, Choice())
+        return self.choices.get(index) or self.choices.setdefault(index, Choice())
 
     def grow(self, size: int) -> None:
         """Count `size` more characters against the limit, so that an endless stream cannot fill the memory."""
