@@ -42,8 +42,12 @@ converter.register_structure_hook(Message, lambda data, _: sealed(converter.stru
 converter.register_unstructure_hook_func(lambda kind: kind in FREE_FORM, lambda value: value)
 
 
-@converter.register_structure_hook_factory(lambda kind: get_origin(kind) is tuple and get_args(kind)[1:] == (...,))
-def _tuple_of_one_type(kind: Any) -> Callable[[Any, Any], Any]:
+def _is_tuple_of_one_type(kind: Any) -> bool:
+    return get_origin(kind) is tuple and get_args(kind)[1:] == (...,)
+
+
+@converter.register_structure_hook_factory(_is_tuple_of_one_type)
+def _tuple_hook(kind: Any) -> Callable[[Any, Any], Any]:
     """cattrs would look up the hook for the items anew for each tuple, and a history is made of small ones."""
     item_type = get_args(kind)[0]
     structure = converter.get_structure_hook(item_type)

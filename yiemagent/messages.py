@@ -100,9 +100,7 @@ class FileContent:
         except ValueError:
             raise ValueError("a file's data must be base64; see FileContent.from_file") from None
         if raw and is_text_type(self.mime_type or "") and not _is_text(raw):  # the model would read it garbled
-            raise ValueError(
-                f"{self.filename or 'the text file'} is not text in UTF-8; save it as UTF-8, and try again"
-            )
+            raise ValueError(f"{self.filename or 'the text file'} is not text in UTF-8; save it in that encoding")
 
     @classmethod
     def from_file(cls, path: str | os.PathLike[str]) -> Self:

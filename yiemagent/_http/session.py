@@ -84,9 +84,8 @@ class _Adapter(HTTPAdapter):
         return self._pools[origin]
 
     def close(self) -> None:
-        for pool in tuple(
-            self._pools.values()
-        ):  # requests only drops its pools, and leaves their sockets to the collector
+        # requests only drops its pools, and leaves their sockets to the collector.
+        for pool in tuple(self._pools.values()):
             pool.close()
 
 

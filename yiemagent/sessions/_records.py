@@ -55,7 +55,8 @@ def _added_fields(value: Any, data: Any, path: list[Any]) -> Iterator[tuple[list
         for key, part in value.items() if isinstance(value, dict) else enumerate(value):
             yield from _added_fields(part, data[key], [*path, key])
         return
-    for name, may_nest, added in _fields_to_look_at(type(value)):
+    cls: Any = type(value)
+    for name, may_nest, added in _fields_to_look_at(cls):
         if may_nest and data.get(name):
             yield from _added_fields(getattr(value, name), data[name], [*path, name])
         if added and name in data:
