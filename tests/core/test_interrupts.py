@@ -1,5 +1,6 @@
 """An exception from a signal handler, at any point of a call, leaves the agent and the conversation usable."""
 
+import contextvars
 import os
 import sys
 import threading
@@ -102,6 +103,13 @@ def test_the_conversation_is_free_at_once_and_its_records_are_whole(action, kind
         sessions = Sessions(lambda: YiemAgent(model, tools=[add]), store, lease=3600)
         for where in interruptions(lambda: action(sessions), POINTS):
             assert from_another_thread(next_request) == "re: next", where
+
+
+def test_no_interrupt_leaves_a_context_variable_behind():
+    """A client that is called directly later would take itself for a part of the run that was interrupted."""
+    agent, before = YiemAgent(lambda request: iter(["Hi."])), dict(contextvars.copy_context())
+    for where in interruptions(lambda: (rewind_agent(agent, None), ask_agent(agent, "a")), sys.maxsize):
+        assert dict(contextvars.copy_context()) == before, where
 
 
 def test_other_callers_get_their_answers_while_one_is_interrupted():

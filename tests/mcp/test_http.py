@@ -1,10 +1,10 @@
 import socket
-import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import pytest
 
+from tests.support.agents import library_threads
 from yiemagent import AbortedError, ErrorEvent, MCPError, RunContext, YiemAgent, ask_agent
 from yiemagent.mcp import HttpTransport, MCPClient
 from yiemagent.testing import ScriptedModel, tool_call
@@ -323,7 +323,7 @@ def test_sessions_lists_and_listening_threads_are_bounded():
         for n in range(270):
             names(client, f"user{n}")
         assert eventually(lambda: len(peer.sessions) == 256)
-        assert eventually(lambda: sum(each.name == "yiemagent-mcp-http" for each in threading.enumerate()) <= 8)
+        assert eventually(lambda: sum(each.name == "yiemagent-mcp-http" for each in library_threads()) <= 8)
         assert names(client, "user269")[0] == "for_user269"
         assert names(client, "user0")[0] == "for_user0"
     assert len(peer.got("tools/list")) == 271

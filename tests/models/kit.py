@@ -1,7 +1,6 @@
 """What the tests of this package share."""
 
 import json
-import threading
 from functools import partial
 from pathlib import Path
 from typing import Literal
@@ -98,10 +97,6 @@ eventually = partial(until, seconds=10, pause=0.005)
 
 def sockets_to(port):
     return [each for each in psutil.Process().net_connections() if each.raddr and each.raddr.port == port]
-
-
-def library_threads():
-    return [thread for thread in threading.enumerate() if thread.name.startswith("yiemagent")]
 
 
 def anthropic_reply(*blocks, stop="end_turn", **usage):

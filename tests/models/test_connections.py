@@ -21,7 +21,8 @@ from contextlib import ExitStack, suppress
 import pytest
 import urllib3
 
-from tests.models.kit import ONCE, Outcome, cases, eventually, library_threads, sockets_to, texts
+from tests.models.kit import ONCE, Outcome, cases, eventually, sockets_to, texts
+from tests.support.agents import library_threads
 from tests.support.llm_server import Raw, chunk, completion, error, event, sse
 from yiemagent import (
     AbortedError,

@@ -12,13 +12,14 @@ import time
 import pytest
 
 from tests.nats.helpers import SOON, Peer, eventually, in_background, run_program
+from tests.support.agents import library_threads
 from tests.support.nats import NatsServer
 from yiemagent import AbortedError, AgentTimeoutError, RunContext
 from yiemagent.nats import NatsConnection, NatsError, NatsEventSink, NatsTransport, serve_tools
 
 
 def our_threads():
-    return [each.name for each in threading.enumerate() if each.name.startswith("yiemagent-nats")]
+    return [each.name for each in library_threads() if each.name.startswith("yiemagent-nats")]
 
 
 def echo(data):

@@ -15,12 +15,15 @@ So the library keeps three rules:
 import queue
 import threading
 from collections.abc import Callable, Generator
+from contextlib import suppress
+from contextvars import ContextVar, Token
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from .fork import this_process
 
 T = TypeVar("T")
+V = TypeVar("V")
 Y = TypeVar("Y")
 
 
@@ -46,6 +49,21 @@ def guarded_generator(work: Generator[Y, None, T], clean_up: Callable[[], object
         except BaseException:
             clean_up()
             raise
+
+
+def with_variable(variable: ContextVar[V], value: V, work: Callable[[], T]) -> T:
+    """Call `work` with a context variable set. One that an interrupt left set would reach the thread's later calls."""
+    tokens: list[Token[V]] = []
+
+    def set_and_work() -> T:
+        tokens.extend(map(variable.set, [value]))  # all in C, so no interrupt can come between setting and keeping
+        return work()
+
+    def reset() -> None:
+        with suppress(IndexError, RuntimeError):  # it was never set, or has been reset already
+            variable.reset(tokens[0])
+
+    return guarded(set_and_work, reset)
 
 
 class LockBusyError(Exception):

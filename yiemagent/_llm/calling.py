@@ -15,6 +15,7 @@ from attrs import define, field
 
 from .._base.callbacks import with_run
 from .._base.jsonable import from_json, to_json
+from .._base.threads import with_variable
 from ..errors import LLMError
 from ..messages import AssistantMessage
 from ..models import LLMModel
@@ -107,7 +108,7 @@ def _call_plain(llm_call: Callable[..., Any], attempt: Attempt, place: str) -> R
     def ask() -> Reading:
         nonlocal reply
         try:
-            reply = _call_function(function, call, mender, own)
+            reply = with_variable(PLAIN_CALL, call, lambda: _call_function(function, call, mender, own))
             chunks = _StreamInCall(call, reply) if isinstance(reply, Iterator) else reply
             return (yield from read(chunks, attempt, responder))
         except Exception as error:
@@ -121,18 +122,14 @@ def _call_plain(llm_call: Callable[..., Any], attempt: Attempt, place: str) -> R
 def _call_function(function: Callable[..., Any], call: PlainCall, mender: Mender, own: Responder) -> Any:
     """Call the function. If it cannot encode lone surrogates, call it once more without them."""
     call.request = mender.request
-    token = PLAIN_CALL.set(call)
     try:
-        try:
-            return function(call.request, run=call.attempt.run)
-        except UnicodeEncodeError:
-            if well_formed(text := to_json(call.request)) == text:
-                raise
-        own.mends |= {WELL_FORMED}
-        call.request = from_json(well_formed(text))
         return function(call.request, run=call.attempt.run)
-    finally:
-        PLAIN_CALL.reset(token)
+    except UnicodeEncodeError:
+        if well_formed(text := to_json(call.request)) == text:
+            raise
+    own.mends |= {WELL_FORMED}
+    call.request = from_json(well_formed(text))
+    return function(call.request, run=call.attempt.run)
 
 
 def _plain_request(attempt: Attempt, origin: str, mends: Mends) -> Json:
@@ -163,11 +160,7 @@ class _StreamInCall(Iterator[Any]):
     _chunks: Iterator[Any]
 
     def __next__(self) -> Any:
-        token = PLAIN_CALL.set(self._call)
-        try:
-            return next(self._chunks)
-        finally:
-            PLAIN_CALL.reset(token)
+        return with_variable(PLAIN_CALL, self._call, self._chunks.__next__)
 
     def close(self) -> None:
         if hasattr(self._chunks, "close"):

@@ -24,7 +24,7 @@ from attrs import evolve
 from .._base.cancel import CancelScope
 from .._base.jsonable import to_jsonable
 from .._base.logs import log
-from .._base.threads import Condition, guarded, start_thread
+from .._base.threads import Condition, guarded, start_thread, with_variable
 from ..errors import AbortedError
 from ..run import AbortSignal, RunContext, abort_reason, on_abort
 from ..tools._budget import TooMuchWorkError, budget_for
@@ -66,15 +66,12 @@ class Interview:
 
     def conduct(self, request: Callable[[RunContext], T]) -> T:
         """Call `request` with the run that it must use."""
-        before = INTERVIEW.get()
 
         def work() -> T:
-            INTERVIEW.set(self)
             with on_abort(self._outer_signal, lambda: self.run.signal.abort(abort_reason(self._outer_signal))):
-                return request(self.run)
+                return with_variable(INTERVIEW, self, lambda: request(self.run))
 
         def end() -> None:
-            INTERVIEW.set(before)
             self.run.signal.abort(AbortedError("The call that asked has ended."))
 
         return guarded(work, end)

@@ -11,7 +11,7 @@ from .._base.callbacks import refuse_async
 from .._base.jsonable import to_json, to_jsonable, to_jsonable_or_repr
 from .._base.logs import log
 from .._base.sinks import Sinks, SinksLike
-from .._base.threads import guarded
+from .._base.threads import with_variable
 from ..errors import describe
 from ..events import Event, Scope, ToolExecEndEvent, ToolExecStartEvent, ToolExecUpdateEvent, scopes_of
 from ..models import derived
@@ -157,13 +157,9 @@ class ToolServer:
             event_sink=events.emit,
         )
         trace = {key: meta[key] for key in _TRACE_KEYS if isinstance(meta.get(key), str)}
-        before = TRACE_HEADERS.get()
-
-        def traced() -> Json:
-            TRACE_HEADERS.set(trace or None)
-            return self._run(self.tools[name], arguments or {}, run, events)
-
-        return guarded(traced, lambda: TRACE_HEADERS.set(before))
+        return with_variable(
+            TRACE_HEADERS, trace or None, lambda: self._run(self.tools[name], arguments or {}, run, events)
+        )
 
     def _run(self, tool: AgentTool, arguments: Json, run: RunContext, events: "_CallEvents") -> Json:
         call_id, scopes = run.tool_call_id or "", [self._thread_scope] if self._thread_scope else []
