@@ -1,15 +1,21 @@
+# Another Python needs an environment of its own: make test PYTHON=python3.13 VENV=.venv-3.13
 PYTHON ?= python3
-VENV ?= .venv
+VENV ?= $(if $(filter test-lowest,$(MAKECMDGOALS)),.venv-lowest,.venv)
 BIN := $(VENV)/bin
 # Empty where nats-server cannot be had: the script has then said how to install it.
 WITH_NATS = NATS_SERVER="$$(bash scripts/nats-server.sh || true)"
 
-.PHONY: demo test lint reference interop bench soak
+.PHONY: demo test test-lowest lint reference interop bench soak
 
 demo: $(VENV)/.installed
 	@$(WITH_NATS) $(BIN)/python -m examples.sommelier
 
 test: $(VENV)/.installed-test
+	$(WITH_NATS) $(BIN)/python -m pytest $(ARGS)
+
+# The tests, with each requirement that has a floor in setup.cfg at that floor. The others are as new as those allow.
+# It takes PYTHON=, VENV= and ARGS= too. Old versions may have no wheels for a new Python, so prefer 3.11.
+test-lowest: $(VENV)/.installed-lowest
 	$(WITH_NATS) $(BIN)/python -m pytest $(ARGS)
 
 lint: $(VENV)/.installed-test
@@ -44,3 +50,9 @@ $(VENV)/.installed: setup.cfg | $(BIN)/python
 $(VENV)/.installed-test: setup.cfg | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile --editable '.[test]'
 	@touch $@ $(VENV)/.installed
+
+$(VENV)/.installed-lowest: setup.cfg | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check uv
+	grep -E '^ +[^ #]+>=' setup.cfg | $(BIN)/python -m uv pip compile --quiet --resolution lowest-direct - >$(VENV)/lowest.txt
+	$(BIN)/python -m uv pip install --quiet --constraints $(VENV)/lowest.txt --editable '.[test]'
+	@touch $@
