@@ -33,8 +33,8 @@ This page describes every public name. To learn the library, start with the [REA
 
 Durations are in seconds, and a `timeout` of `None` sets no limit. In a signature, the arguments after `*` are given by
 keyword. The arguments of a value, such as a message or an event, are also its read-only attributes. An argument of the
-wrong type or out of range raises `TypeError` or `ValueError`. A type with no entry here, such as `Watch`, is not for
-you to import, and the text below the signature says what you can do with it.
+wrong type or out of range raises `TypeError` or `ValueError`. A type with no entry here, such as `EventStream`, is not
+for you to import. The text below the signature says what you can do with it, and nothing else about it is promised.
 """
 
 # The title of each section, the module under `yiemagent` that its names come from, and the names in order.
@@ -86,7 +86,7 @@ SECTIONS = [
     ("A trace on the console", "console", "ConsoleSink"),
     ("OpenTelemetry", "otel", "OtelSink"),
     ("Testing", "testing", "ScriptedModel tool_call InProcessServer"),
-    ("A store of your own", "sessions", "Store ExtendedStore"),
+    ("A store of your own", "sessions", "Store ExtendedStore Loaded Derived Listed Status StoredJob"),
     (
         "The phases of a call",
         "",
@@ -167,6 +167,7 @@ def spell(node: ast.expr, module: str, *, is_type: bool = False) -> str:
     return (
         re.sub(r"Callable\[\.\.\., (Any|object|Mapping\[str, Any\])\]", "Callable", text)
         .replace("TypeForm", "type")
+        .replace("Watch", "EventStream")  # to a user they are the same: a closeable iterator of events
         .replace("'", '"')
     )
 

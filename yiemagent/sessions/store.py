@@ -12,8 +12,9 @@ class StoreError(AgentError):
 class Store(Protocol):
     """Keeps a list of records and a lease for each conversation. Each method is atomic and safe among threads.
 
-    `holder` is a token that stands for one `open`. It holds a conversation until it releases it or another holder
-    acquires it. Records are ASCII text. A method that cannot reach the database raises `StoreError`.
+    `holder` is a token that stands for one `open` or one stored run. It holds a conversation until it is released or
+    another holder acquires it, even if its lease has run out. Records are ASCII text, and are numbered from 0. A method
+    that cannot reach the database raises `StoreError`.
 
     This is all that `open` and `stream` need. `ExtendedStore` has the rest.
     """
@@ -40,7 +41,7 @@ class Store(Protocol):
         """The conversations that wait for an approval, the longest waiting first."""
 
     def request_abort(self, session_id: str) -> bool:
-        """Leave an abort request for the holder. False if there is none."""
+        """Leave an abort request for the holder. False, with nothing left, if no lease runs."""
 
     def take_abort(self, session_id: str, holder: str) -> bool:
         """Whether an abort request waits for `holder`. Clears it."""
