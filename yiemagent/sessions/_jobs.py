@@ -89,7 +89,13 @@ def body_of(job: StoredJob) -> Body:
 
 def in_order(jobs: list[StoredJob]) -> list[StoredJob]:
     """Jobs that are not done, in the order in which they are to run. A store gives them oldest first."""
-    return sorted(jobs, key=lambda job: -1 if job.state == "running" else list(SLOTS).index(job.lane))
+
+    def rank(job: StoredJob) -> int:
+        if job.state != "running":
+            return list(SLOTS).index(job.lane)
+        return -2 if note_of(job).run_id else -1  # the job that began the run may be newer than one that joined it
+
+    return sorted(jobs, key=rank)
 
 
 def can_join(job: StoredJob, active: StoredJob) -> bool:

@@ -160,6 +160,9 @@ class _Keeper:
             statuses = store.poll({each.session_id for each in leases} | {each.session_id for each in watchers})
         for lease in leases:
             status = statuses.get(lease.session_id)
+            if status is not None and status.holder != lease.holder:
+                lease.on_lost()
+                continue
             may_be_asked = status is None or status.abort_requested
             if may_be_asked and self._backend.store.take_abort(lease.session_id, lease.holder):
                 lease.on_abort_request()

@@ -82,9 +82,34 @@ class Lease:
         self._saving = threading.Lock()
         self._closing = threading.RLock()
 
-    def acquire(self, timeout: float | None, *, load: bool = True) -> None:
+    def acquire(self, timeout: float | None) -> None:
+        self._wait_for(self.try_to_acquire, timeout)
+
+    def acquire_to_delete(self, timeout: float | None) -> None:
+        """Wait for the present holder, but not for the stored runs that begin after it.
+
+        A worker goes from one run to the next faster than anyone who polls can step in, so a busy queue would keep us
+        out for ever. We end such a worker's lease for it, which to that worker is as if it had lapsed.
+        """
+        store, first_holder = self._backend.extended(), None
+
+        def attempt() -> bool:
+            nonlocal first_holder
+            if self.try_to_acquire(load=False):
+                return True
+            if store is None or (holder := store.poll([self.session_id])[self.session_id].holder) is None:
+                return False
+            first_holder = first_holder or holder
+            if holder == first_holder or all(job.state != "running" for job in store.read_jobs(self.session_id)):
+                return False
+            store.release(self.session_id, holder)
+            return self.try_to_acquire(load=False)
+
+        self._wait_for(attempt, timeout)
+
+    def _wait_for(self, attempt: Callable[[], bool], timeout: float | None) -> None:
         scope, refusals = CancelScope(timeout), 0
-        while not self.try_to_acquire(load=load):
+        while not attempt():
             if scope.expired:
                 raise AgentBusyError(
                     f"Conversation {self._shown_id!r} is held by another request, and stayed so for {timeout} s. "

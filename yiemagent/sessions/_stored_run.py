@@ -13,10 +13,12 @@ the ordinary loop on its own thread. It differs from `ask_agent` in four ways, w
 - At the end the job is marked as done, in one write with the last event. If the end was the worker's fault and not the
   message's (a lost lease, a store that is away, an interrupt), the job stays running, for another worker.
 
-Every write is refused unless this worker still holds the lease, so a job is done only once.
+Every write is refused unless this worker still holds the lease, so a job is done only once. A timer may end a run whose
+thread is stuck. `_finishing` keeps that thread, should it come back, from giving up the lease before the end is stored.
 """
 
 import os
+import threading
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from typing import Any
@@ -34,6 +36,7 @@ from ..agent import YiemAgent, scheduler_of
 from ..errors import AbortedError, AgentError, AgentStoppedError
 from ..messages import AssistantMessage, Message, sealed
 from ..results import Response
+from ..run import raise_if_aborted
 from ..tools._lifecycle import MAY_HAVE_RUN, NOT_RUN
 from ._backend import Backend
 from ._event_codec import dump
@@ -84,6 +87,7 @@ class StoredRun:
     def __init__(self, setup: Setup, lease: Lease, jobs: list[StoredJob], event_log: EventLog, run_id: str) -> None:
         self.run_id = run_id
         self._setup = setup
+        self._store = setup.backend.require("A stored run")
         self._lease = lease
         self._jobs = jobs  # the one that began the run, and those that have joined it
         self._log = event_log
@@ -91,8 +95,22 @@ class StoredRun:
         self._is_aborted = jobs[0].is_aborted
         self._is_typed = self._is_finished = False
         self._state: RunState | None = None
+        self._end_failure: StoreError | None = None
+        self._finishing = threading.RLock()
 
     def run(self) -> None:
+        """Raises only if the job is left unfinished, for another worker."""
+        try:
+            self._run_and_finish()
+        except AgentError:
+            was_deleted = self._lease.is_closed and self._job_as_stored() is None
+            if not was_deleted:
+                raise
+
+    def _job_as_stored(self) -> StoredJob | None:
+        return next(iter(self._store.read_jobs(self._lease.session_id, name=self._jobs[0].name)), None)
+
+    def _run_and_finish(self) -> None:
         if self._is_takeover:
             self._log.read_back()
         try:
@@ -100,10 +118,11 @@ class StoredRun:
         except Exception as error:
             if self._is_workers_fault(error):
                 raise
-            log.warning("A stored run could not begin", exc_info=True)
             outcome = as_agent_error(error)
         self.finish(outcome)
-        if isinstance(outcome, AgentError) and self._is_workers_fault(outcome) and not self._setup.closing.is_set():
+        if self._end_failure and self._is_takeover:  # `work` takes over from itself at once, but must not for ever
+            raise self._end_failure
+        if not self._is_finished and isinstance(outcome, AgentError) and not self._setup.closing.is_set():
             raise outcome.__cause__ if _is_interrupt(outcome) and outcome.__cause__ else outcome
 
     def _run(self) -> Outcome:
@@ -134,7 +153,7 @@ class StoredRun:
         results = [*self._saved_messages(history), *history.results.values()]
         progress = sum(each.role == "tool" and each.text not in (MAY_HAVE_RUN, NOT_RUN) for each in results)
         takeovers = note.takeovers + self._is_takeover if progress == note.progress else 0
-        if takeovers >= _MAX_TAKEOVERS and not self._is_aborted:
+        if takeovers >= _MAX_TAKEOVERS + self._is_aborted:  # one more worker may try to record an abort
             raise AgentError(
                 f"The run was given up, because {_MAX_TAKEOVERS} workers in a row died on it, or lost the store, "
                 "without progress. Look in their logs for the cause, such as a tool that runs out of memory."
@@ -174,7 +193,11 @@ class StoredRun:
             saved = replies[-1].text if replies and unsaved is None else ""
             self._log.take_over(self._saved_messages(history), unsaved if unsaved and self._is_aborted else saved)
         if self._is_aborted:
-            state.signal.abort(AbortedError(ABORTED))
+            self._abort(state)
+
+    def _abort(self, state: RunState) -> None:
+        self._is_aborted = True
+        state.signal.abort(AbortedError(ABORTED))
 
     def _save_message(self, state: RunState, job: StoredJob) -> None:
         note = note_of(job)
@@ -185,7 +208,11 @@ class StoredRun:
     def between_turns(self, state: RunState) -> None:
         if self._setup.closing.is_set():
             raise _HandedOverError("This worker is closing, so another will go on with the run.")
-        for job in self._setup.backend.require("A stored run").read_jobs(self._lease.session_id):
+        jobs = self._store.read_jobs(self._lease.session_id)
+        if any(job.is_aborted for job in jobs if job.state == "running"):  # a message sent since then must not join
+            self._abort(state)
+            raise_if_aborted(state.signal)
+        for job in jobs:
             if job.lane == "input" and job.state == "waiting":
                 self._lease.recall(request_id := note_of(job).request_id)
                 if not can_join(job, self._jobs[0]) or state.conversation.state.request(request_id):
@@ -196,9 +223,8 @@ class StoredRun:
 
     def before_call(self, state: RunState) -> None:
         """The keeper looks only now and then, and a user who has pressed Stop expects no further tool to begin."""
-        if self._setup.backend.store.take_abort(self._lease.session_id, self._lease.holder):
-            self._is_aborted = True
-            state.signal.abort(AbortedError(ABORTED))
+        if (job := self._job_as_stored()) and job.is_aborted:
+            self._abort(state)
 
     def on_event(self, event: events.Event) -> None:
         outcome = self._state.outcome if self._state else None
@@ -219,8 +245,14 @@ class StoredRun:
 
     def finish(self, outcome: Outcome) -> None:
         """Mark the jobs as done. Whichever thread ends the run calls this, and the worker's own does so again."""
-        if self._is_finished or (isinstance(outcome, AgentError) and self._is_workers_fault(outcome)):
-            return
+        with self._finishing:
+            if self._is_finished or (isinstance(outcome, AgentError) and self._is_workers_fault(outcome)):
+                return
+            is_stored = self._store_end(outcome)
+        if is_stored and isinstance(outcome, AgentError):
+            log.error("Stored run %s of conversation %r failed", self.run_id, self._lease.session_id, exc_info=outcome)
+
+    def _store_end(self, outcome: Outcome) -> bool:
         if self._state is None:  # no loop ran, so nothing else has ended what an earlier worker began
             self._log.take_over((), self._log.turn_text if isinstance(outcome, Response) else "")
         if isinstance(outcome, Response):
@@ -233,9 +265,11 @@ class StoredRun:
         self._log.stop()
         self._is_finished = True
         try:
-            self._log.flush(done, last)
+            return self._log.flush(done, last)
         except StoreError as error:
             log.warning("Could not store the end of a run, so another worker will finish it: %s", error)
+            self._end_failure = error
+            return False
 
     def _is_workers_fault(self, error: Exception) -> bool:
         if isinstance(error, StoreError):

@@ -27,6 +27,9 @@ from ._loading import Loader, name_of
 from ._worker import Worker
 from .extended import Status, StoredJob
 
+# Seconds, for a message behind a pending decision. If its conversation is deleted, the status may stay the same.
+_LOOK_AGAIN_AFTER = 2.0
+
 
 def _next_status(worker: Worker, stored_id: str, seen: Status | None, scope: CancelScope) -> Status:
     """The conversation's status: now, or with `seen`, once it has changed or the deadline has come."""
@@ -68,9 +71,9 @@ class StoredTicket:
             if scope.expired:
                 why = "The run goes on: wait again." if status.has_work else "It waits behind a pending decision."
                 raise AgentTimeoutError(f"No response came in {timeout} s. {why}")
-            seen = status
-            while (status.last_event, status.has_work) == (seen.last_event, seen.has_work) and not scope.expired:
-                status = _next_status(self.worker, self.ids[0], status, scope)
+            seen, wait = status, scope if status.has_work else scope.within(_LOOK_AGAIN_AFTER)
+            while (status.last_event, status.has_work) == (seen.last_event, seen.has_work) and not wait.expired:
+                status = _next_status(self.worker, self.ids[0], status, wait)
         note = note_of(job)
         error: AgentError | None = note.error and load(note.error, self.ids[1])
         return error or self._response(note)
@@ -94,7 +97,10 @@ class StoredTicket:
 
 
 class Watch(Iterator[Event], AbstractContextManager["Watch"], Heartbeats):
-    """A conversation's events, from a place that is fixed when this is made."""
+    """A conversation's events, from a place that is fixed when this is made.
+
+    Users may iterate over it, `close` it, and use it in a `with` block. The class itself is private.
+    """
 
     def __init__(self, worker: Worker, ids: tuple[str, str], after: object, timeout: float | None) -> None:
         self._worker = worker
@@ -119,6 +125,7 @@ class Watch(Iterator[Event], AbstractContextManager["Watch"], Heartbeats):
         return event
 
     def next_within(self, seconds: float | None) -> Event | None:
+        """For the library's own `web` package, and no part of the public API."""
         scope = self._scope.within(seconds)
         while not self._is_closed:
             if event := next(self._unread, None):

@@ -4,8 +4,10 @@ All that matters is in the store, so nothing here needs to be exact. A wake that
 watcher or `recover`, and one too many finds the conversation held or with nothing to do.
 """
 
+import math
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from contextvars import Context
 from functools import partial
 
@@ -29,6 +31,7 @@ class _Local:
         self.threads = 0
         self.due: dict[str, None] = {}  # ids that wait for one of the threads, in order
         self.woken: dict[str, float] = {}  # when ids were last woken, oldest first
+        self.waking: set[str] = set()  # ids for which `wake_again` has a call under way
 
 
 class Worker:
@@ -90,17 +93,32 @@ class Worker:
             log.exception("wake raised. The message is stored, and a watcher or sessions.recover() will try again")
 
     def wake_again(self, stored_id: str) -> None:
-        """For those who wait, of whom there may be many."""
-        woken = self._local.get().woken.get(stored_id)
-        if woken is None or time.monotonic() - woken > _WAKE_AGAIN_AFTER:
-            self.wake(stored_id)
+        """For those who wait. There may be many, and they have deadlines, so `wake` is called on another thread."""
+        local = self._local.get()
+
+        def is_due() -> bool:
+            since = time.monotonic() - local.woken.get(stored_id, -math.inf)
+            return since > _WAKE_AGAIN_AFTER and stored_id not in local.waking
+
+        def wake() -> None:
+            with local.changed:
+                if not is_due():  # racing callers may each have started a thread
+                    return
+                local.waking.add(stored_id)
+            guarded(partial(self.wake, stored_id), partial(local.waking.discard, stored_id))
+
+        if is_due():
+            with suppress(RuntimeError):  # the process is out of threads, and the caller will ask again
+                start_thread("wake", wake)
 
     def _work_on_a_thread(self, stored_id: str) -> None:
+        if self.setup.closing.is_set():
+            return
         local = self._local.get()
         with local.changed:
             local.due[stored_id] = None
             has_room = local.threads < MAX_THREADS
-        if has_room and not self.setup.closing.is_set():
+        if has_room:
             start_thread("worker", partial(self._serve, local))
 
     def _serve(self, local: _Local) -> None:
@@ -117,7 +135,7 @@ class Worker:
             try:
                 Context().run(self.work, stored_id)  # nothing that one user's run sets is there for the next
             except BaseException:
-                log.exception("A worker left a stored run unfinished, and another will take it over")
+                log.exception("A worker left a stored run of %r unfinished, and another will take it over", stored_id)
 
     def close(self, timeout: float | None) -> None:
         self.setup.closing.set()

@@ -197,7 +197,7 @@ class Sessions:
         - `request_id` makes a repeat safe, as it gets the same ticket. Without one, an id is made.
         - `deps` (for `load_deps`), `options` (for the model) and `kw` (for the factory) must be JSON values. If they
           equal those of the run under way, the message may join that run after its current tool calls.
-        - `timeout` bounds the run, in seconds from when a worker takes it up.
+        - `timeout` bounds the run, in seconds from when a worker has built its agent.
 
         It never waits for a run. While calls wait for a decision, the message waits behind them. Raises
         `AgentBusyError` if 16 prompts are waiting, and `ConflictError` if the `request_id` was used for something else.
@@ -276,10 +276,13 @@ class Sessions:
         return [message for job in jobs if (message := body_of(job).message)]
 
     def abort(self, id: str) -> bool:
-        """Abort the conversation's active run, in whichever process it is. Returns False if there is none.
+        """Abort the conversation's active run, in whichever process it is.
 
         A stored run is stopped also if its worker is dead, or has yet to come. It keeps the question and the text so
         far, as a response with `stop_reason="aborted"`. Queued messages go on.
+
+        Returns False if nobody holds the conversation and no stored run is due. True says only that the request was
+        left: the run may finish first, and an `open` block may have no run at all.
         """
         extended = self._backend.extended()
         if extended is None or not extended.poll([stored := self._ids(id)[0]])[stored].has_work:
@@ -292,7 +295,8 @@ class Sessions:
         """Answer the messages that wait in this conversation, on this thread. This is what `wake` has a worker call.
 
         It is safe to call twice, late or for nothing. Returns False if another holds the conversation, or after
-        `close`. A run's own error goes to its ticket, and is not raised here.
+        `close`. A run's own error goes to its ticket and to the log. Only what leaves the run unfinished is raised
+        here, such as a `StoreError`, and another worker then takes it over.
         """
         return self._worker.work(self._ids(id)[0])
 
@@ -363,11 +367,15 @@ class Sessions:
     # Erasing
 
     def delete(self, id: str, *, timeout: float | None = 30) -> None:
-        """Remove a conversation for good. Raises `AgentBusyError` if another holds it for all of `timeout` seconds."""
+        """Remove a conversation for good, with any messages that wait in it.
+
+        It waits for the run under way, but not for the stored runs that are queued behind it. Raises `AgentBusyError`
+        if another holds the conversation for all of `timeout` seconds.
+        """
         lease = self._worker.new_lease(self._ids(id))
 
         def delete() -> None:
-            lease.acquire(check_timeout(timeout), load=False)
+            lease.acquire_to_delete(check_timeout(timeout))
             self._store.delete(lease.session_id, lease.holder)
 
         guarded(delete, lease.close)
@@ -376,18 +384,21 @@ class Sessions:
         """Remove all of one owner's conversations, and return how many. Call it on `sessions.of(owner)`.
 
         It aborts their runs, and waits for each conversation as `delete` does. If that raises `AgentBusyError`, some
-        are left, so call it again. On the whole sessions it raises `ValueError`.
+        are left, so call it again. A message that is sent meanwhile may begin a new conversation, which stays. On the
+        whole sessions it raises `ValueError`.
         """
         if self._prefix is None:
             raise ValueError("delete_all erases one owner's conversations: call sessions.of(owner).delete_all()")
         store = self._backend.require("delete_all")
-        removed = store.expire_prefix(self._prefix, 0)
-        while rows := store.list_page(self._prefix, _LONGEST_PAGE, None):  # those that are held, or have work
-            for row in rows:
-                store.abort_job(row.session_id, every=True)
-                self.delete(row.session_id.removeprefix(self._prefix), timeout=timeout)
-            removed += len(rows)
-        return removed
+        check_timeout(timeout)
+        idle_count, in_use = store.expire_prefix(self._prefix, 0), set[str]()
+        while found := {row.session_id for row in all_rows(store, self._prefix, _LONGEST_PAGE, None)} - in_use:
+            for each in found:  # all are told first, so that they stop side by side
+                store.abort_job(each, every=True)
+            for each in found:
+                self.delete(each.removeprefix(self._prefix), timeout=timeout)
+            in_use |= found
+        return idle_count + len(in_use)
 
     def expire(self, older_than: float | timedelta) -> int:
         """Remove the conversations that have not changed for that many seconds, or for a `timedelta`. Returns how many.
