@@ -1,6 +1,7 @@
 """Owners, lists, export and erasure, on every store."""
 
 import json
+import threading
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime, timedelta
@@ -8,9 +9,9 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from tests.sessions.test_contract import Proxy, say, sessions_on
-from tests.sessions.test_stored_runs import nobody, workers
+from tests.sessions.test_stored_runs import history, nobody, workers
 from tests.support.agents import WAIT, Gate, add, echo, using
-from yiemagent import LLMModel, LLMUsage, ModelCost, resume_agent, rewind_agent, take_response, tool
+from yiemagent import AgentBusyError, LLMModel, LLMUsage, ModelCost, resume_agent, rewind_agent, take_response, tool
 from yiemagent.sessions import Store, StoreError
 from yiemagent.testing import ScriptedModel, tool_call
 
@@ -127,6 +128,30 @@ def test_delete_all_erases_one_owner_with_their_running_and_waiting_messages(sto
     assert [each.owner for each in sessions.list()] == ["anna"]
     with pytest.raises(ValueError, match="of\\(owner\\)"):
         sessions.delete_all()
+
+
+def test_delete_waits_for_the_run_under_way_and_not_for_the_one_after_it(store, caplog):
+    first, second, refused = Gate(), Gate(), threading.Event()
+
+    def acquire(*given):
+        if refused.is_set():
+            first.open()
+            second.reached()
+        refused.set()
+        return store.acquire(*given)
+
+    sessions = workers(store, ScriptedModel(first.model, second.model), wake=nobody)
+    for text in "abc":
+        sessions.follow_up("s", text)
+    with ThreadPoolExecutor() as pool:
+        worker = pool.submit(sessions.work, "s")
+        first.reached()
+        with pytest.raises(AgentBusyError):
+            sessions.delete("s", timeout=0.05)
+        assert (history(sessions), len(sessions.waiting("s"))) == (["a"], 2)
+        workers(Proxy(store, acquire=acquire, load=store.load)).delete("s", timeout=5)
+        assert worker.result(5)
+    assert (sessions.list(), sessions.waiting("s"), caplog.records) == ([], [], [])
 
 
 def test_nothing_of_an_erased_owner_is_left_in_any_table(database):

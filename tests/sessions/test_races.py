@@ -1,6 +1,5 @@
 """Stored runs when two things happen at once, or when the store or the queue is slow or fails."""
 
-import logging
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,7 +10,6 @@ from tests.sessions.test_contract import Proxy, say
 from tests.sessions.test_stored_runs import answer, history, nobody, there, workers
 from tests.support.agents import WAIT, Gate, add, assert_balanced, echo, until
 from yiemagent import (
-    AgentBusyError,
     AgentError,
     AgentTimeoutError,
     ConflictError,
@@ -36,16 +34,12 @@ def ends_a_run(jobs):
     return any(job.state == "done" for job in jobs)
 
 
-def problems(caplog):
-    return [each for each in caplog.records if each.levelno >= logging.WARNING]
-
-
 @pytest.mark.parametrize("options", [{"llm_call": ScriptedModel(LLMError("no", status=418))}, {"system_prompt": 5}])
 def test_a_run_that_fails_with_nobody_watching_is_logged_once(store, caplog, options):
     sessions = workers(store, wake=nobody, **options)
     ticket = sessions.prompt("chat-7", "a")
     sessions.work("chat-7")
-    (record,) = problems(caplog)
+    (record,) = caplog.records
     with pytest.raises(AgentError) as caught:
         answer(ticket)
     assert record.levelname == "ERROR" and str(record.exc_info[1]) == str(caught.value)
@@ -99,30 +93,6 @@ def test_a_queue_that_never_empties_does_not_keep_a_conversation_from_being_eras
         finally:
             busy.close()
     assert "secret" not in history(mine)
-
-
-def test_delete_waits_for_the_run_under_way_and_not_for_the_one_after_it(store, caplog):
-    first, second, refused = Gate(), Gate(), threading.Event()
-
-    def acquire(*given):
-        if refused.is_set():
-            first.open()
-            second.reached()
-        refused.set()
-        return store.acquire(*given)
-
-    sessions = workers(store, ScriptedModel(first.model, second.model), wake=nobody)
-    for text in "abc":
-        sessions.follow_up("s", text)
-    with ThreadPoolExecutor() as pool:
-        worker = pool.submit(sessions.work, "s")
-        first.reached()
-        with pytest.raises(AgentBusyError):
-            sessions.delete("s", timeout=0.05)
-        assert (history(sessions), len(sessions.waiting("s"))) == (["a"], 2)
-        workers(Proxy(store, acquire=acquire, load=store.load)).delete("s", timeout=5)
-        assert worker.result(5)
-    assert (sessions.list(), sessions.waiting("s"), problems(caplog)) == ([], [], [])
 
 
 def test_delete_all_ends_though_the_owner_goes_on_sending(store):
