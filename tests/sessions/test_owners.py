@@ -11,7 +11,17 @@ import pytest
 from tests.sessions.test_contract import Proxy, say, sessions_on
 from tests.sessions.test_stored_runs import history, nobody, workers
 from tests.support.agents import WAIT, Gate, add, echo, using
-from yiemagent import AgentBusyError, LLMModel, LLMUsage, ModelCost, resume_agent, rewind_agent, take_response, tool
+from yiemagent import (
+    AgentBusyError,
+    LLMModel,
+    LLMUsage,
+    ModelCost,
+    ask_agent,
+    resume_agent,
+    rewind_agent,
+    take_response,
+    tool,
+)
 from yiemagent.sessions import Store, StoreError
 from yiemagent.testing import ScriptedModel, tool_call
 
@@ -198,3 +208,13 @@ def test_a_wrapper_that_encodes_records_is_never_bypassed(store):
     for number in range(12):
         assert say(sessions_on(reversing), f"secret {number}").text == f"re: secret {number}"
     assert store.read_derived("s", ["snapshot", "info"]) == {}
+
+
+def test_expire_takes_along_a_message_that_came_before_the_conversation_had_any_record(store):
+    buy = tool(lambda: "bought", name="buy", needs_approval=True)
+    sessions = workers(store, ScriptedModel(tool_call("buy")), tools=[buy], wake=lambda session_id: None)
+    with sessions.open("s") as agent:
+        sessions.prompt("s", "My address is secret")
+        assert ask_agent(agent, "Buy it").pending
+    assert sessions.expire(0) == 1
+    assert (len(sessions.waiting("s")), sessions.recover()) == (0, 0)

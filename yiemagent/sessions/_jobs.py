@@ -77,7 +77,7 @@ def note_of(job: StoredJob) -> Note:
 
 
 def with_note(job: StoredJob, state: str, **changes: Any) -> StoredJob:
-    return job._replace(state=state, note=to_stored_json(converter.unstructure(evolve(note_of(job), **changes))))
+    return evolve(job, state=state, note=to_stored_json(converter.unstructure(evolve(note_of(job), **changes))))
 
 
 def body_of(job: StoredJob) -> Body:

@@ -79,7 +79,8 @@ class Loader:
 
     def load(self, fetched: Loaded | None = None) -> ConversationState:
         extended = self._backend.extended()
-        snapshot, records = fetched or (extended.load(self._id) if extended else self._all_records())
+        loaded = fetched or (extended.load(self._id) if extended else self._all_records())
+        snapshot, records = loaded.snapshot, loaded.records
         if snapshot is not None:
             state = unseal(snapshot, ConversationState, _FORMAT + records[0]) if records else None
             if state is None:

@@ -114,15 +114,14 @@ class SQLStore(ABC):
         )
 
     def append(self, session_id: str, holder: str, lease: float, index: int, record: str, pending: bool) -> bool:
-        return self._changes(
+        statements = [
             f"UPDATE yiemagent_sessions SET held_until = $now + :lease, updated = $now, pending = :wait WHERE {MINE}",
             f"INSERT INTO yiemagent_records SELECT :id, :position, :record WHERE {IS_MINE} ON CONFLICT DO NOTHING",
-            id=session_id,
-            holder=holder,
-            lease=lease,
-            position=index,
-            record=record,
-            wait=int(pending),
+        ]
+        if index == 0 and not self.why_not_extended():  # from now on its jobs go with the conversation: see `_tables`
+            statements.append(f"UPDATE yiemagent_jobs SET anchor = :id WHERE session_id = :id AND {IS_MINE}")
+        return self._changes(
+            *statements, id=session_id, holder=holder, lease=lease, position=index, record=record, wait=int(pending)
         )
 
     def read(self, session_id: str) -> list[str]:

@@ -3,6 +3,8 @@
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
+from attrs import asdict
+
 from .._base.jsonable import to_compact_json
 from ._sql import ACQUIRE, CAN_RUN, IS_MINE, MINE, REQUEST_ABORT, SQLStore, has_work
 from .extended import Derived, Listed, Loaded, Status, StoredJob
@@ -124,7 +126,7 @@ class ExtendedSQLStore(SQLStore):
             id=session_id,
             slots=slots,
             records=record_count,
-            **job._asdict(),
+            **asdict(job),
         )
         return _job(found.rows[0]) if found.rows else None
 
@@ -143,7 +145,7 @@ class ExtendedSQLStore(SQLStore):
         for at, job in enumerate(jobs):
             statements.append(f"""UPDATE yiemagent_jobs SET state = :state{at}, note = :note{at}, body = :body{at}
                 WHERE session_id = :id AND name = :name{at} AND {IS_MINE}""")
-            values |= {f"{field}{at}": value for field, value in job._asdict().items()}
+            values |= {f"{field}{at}": value for field, value in asdict(job).items()}
         if ends_run := any(job.state == "done" for job in jobs):
             statements.append(f"""UPDATE yiemagent_events SET expires = $now + {EVENTS_KEPT}
                 WHERE session_id = :id AND expires IS NULL AND {IS_MINE}""")

@@ -23,7 +23,7 @@ from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from typing import Any
 
-from attrs import frozen
+from attrs import evolve, frozen
 
 from .. import events
 from .._base.logs import log
@@ -256,7 +256,7 @@ class StoredRun:
         if self._state is None:  # no loop ran, so nothing else has ended what an earlier worker began
             self._log.take_over((), self._log.turn_text if isinstance(outcome, Response) else "")
         if isinstance(outcome, Response):
-            done = [with_note(job, "done", is_typed=self._is_typed)._replace(body="") for job in self._jobs]
+            done = [evolve(with_note(job, "done", is_typed=self._is_typed), body="") for job in self._jobs]
             last: list[events.Event] = [events.RunEndEvent(outcome)]
         else:
             outcome.run_id = self.run_id

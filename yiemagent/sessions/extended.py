@@ -1,14 +1,15 @@
 """The second protocol of a store, which is optional, and the values that pass through it."""
 
 from collections.abc import Collection, Mapping, Sequence
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 from attrs import frozen
 
 from .store import Store
 
 
-class Loaded(NamedTuple):
+@frozen
+class Loaded:
     """What a store returns to open a conversation with.
 
     - `snapshot` is the derived value named `"snapshot"`, or None if there is none.
@@ -76,7 +77,8 @@ class Status:
     now: float = 0.0
 
 
-class StoredJob(NamedTuple):
+@frozen
+class StoredJob:
     """A message or a decision that was accepted for a stored run, as a store keeps it.
 
     - `name` stands for its request id, and is unique in its conversation.
