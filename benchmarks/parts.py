@@ -58,6 +58,16 @@ def idle_agents() -> Rows:
     yield "10,000 idle agents, each with 50 tools and one exchange", f"{grown:.0f} MB, {threads} threads"
 
 
+def looping_model() -> Rows:
+    """A model that is stuck repeats itself until its token limit, and reading that must stay linear."""
+
+    def seconds(times: int) -> float:
+        return median_seconds(lambda: ask_agent(YiemAgent(lambda _: "<think></think>" * times + "Done."), "Go."), 3)
+
+    short, long = seconds(30_000), seconds(300_000)
+    yield "Reading 30,000 empty thoughts, and ten times as many", f"{short:.2f} s, {long:.2f} s"
+
+
 def add(a: int, b: int) -> int:
     """Add two integers."""
     return a + b
@@ -166,4 +176,4 @@ def sessions() -> Rows:
             yield f"A SQLite session of {length:,} messages", f"open and close {opening:.1f} ms, save {saving:.2f} ms"
 
 
-PARTS = (idle_agents, tool_calls, stdio, nats, sessions)
+PARTS = (idle_agents, tool_calls, looping_model, stdio, nats, sessions)

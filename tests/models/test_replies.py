@@ -4,7 +4,6 @@ import copy
 import json
 import random
 import re
-import time
 from typing import TypedDict
 
 import pytest
@@ -12,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.models.kit import Outcome, anthropic_events, cases, read, texts
+from tests.support.interrupts import interrupt
 from tests.support.llm_server import chunk, chunks_of, completion
 from yiemagent import (
     AgentToolCall,
@@ -390,16 +390,17 @@ def test_a_stream_that_is_both_blocking_and_async_is_read():
 @pytest.mark.parametrize(
     "looping",
     [
-        lambda: "<think></think>" * 300_000 + "Dry.",
-        lambda: iter([fragment('{"city": "', "get_weather"), *[fragment("{}")] * 120_000]),
+        lambda times: "<think></think>" * times + "Dry.",
+        lambda times: iter([fragment('{"city": "', "get_weather"), *[fragment("{}")] * times]),
     ],
     ids=["thoughts", "braces"],
 )
-@pytest.mark.slow
-def test_a_model_that_loops_costs_no_more_than_its_length(looping):
-    started = time.process_time()
-    assert read(looping()).ran == []
-    assert time.process_time() - started < 15  # about a second, where reading it all again at each step takes a minute
+def test_a_model_that_loops_runs_no_tool_and_costs_calls_in_step_with_its_length(looping):
+    def calls_for(times):
+        return interrupt(lambda: read(looping(times)), None)  # with no point to raise at, it only counts them
+
+    assert read(looping(100)).ran == []
+    assert calls_for(2000) <= 10 * calls_for(200)
 
 
 def test_a_flood_of_choices_is_refused():

@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import time
 from pathlib import Path
 
 import pytest
@@ -57,9 +56,7 @@ def test_457_tools_are_discovered_in_pages_and_each_is_called_by_its_own_name(co
 
     model = ScriptedModel(call_all, "done")
     with YiemAgent(model, mcp_server=counting, limits=Limits(max_turns=2)) as agent:
-        began = time.perf_counter()
         assert len(agent.tools) == 457 + 1
-        print(f"Discovered 457 tools in {len(methods)} pages, in {time.perf_counter() - began:.3f} s")
         response = ask_agent(agent, "Call them all.")
     names = [each["function"]["name"] for each in model.requests[0]["tools"]]
     assert methods.count("tools/list") == 5

@@ -16,6 +16,17 @@ from yiemagent.django import DjangoStore
 from yiemagent.sessions import MemoryStore, PostgresStore, SQLiteStore
 
 
+@pytest.fixture
+def address(postgres):
+    return postgres.new_database()
+
+
+@pytest.fixture
+def admin(address):
+    with psycopg.connect(address, autocommit=True) as connection:
+        yield connection
+
+
 @pytest.fixture(
     params=["memory", "sqlite", "postgres", "django-sqlite"]
     + [pytest.param(name, marks=pytest.mark.slow) for name in ("django-postgres", "own")]

@@ -25,17 +25,6 @@ class SoftTimeLimitError(Exception):
     """As Celery raises from a signal handler."""
 
 
-@pytest.fixture
-def address(postgres):
-    return postgres.new_database()
-
-
-@pytest.fixture
-def admin(address):
-    with psycopg.connect(address, autocommit=True) as connection:
-        yield connection
-
-
 def blocked(address):
     """How many statements wait for a lock."""
     with psycopg.connect(address) as connection:

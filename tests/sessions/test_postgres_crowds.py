@@ -18,17 +18,6 @@ IDS = ["a", "b", "it's", "100%s"]
 
 
 @pytest.fixture
-def address(postgres):
-    return postgres.new_database()
-
-
-@pytest.fixture
-def admin(address):
-    with psycopg.connect(address, autocommit=True) as connection:
-        yield connection
-
-
-@pytest.fixture
 def store(address):
     with PostgresStore(address, timeout=WAIT, max_connections=CONNECTIONS) as store:
         assert all(store.acquire(each, "me", 60) for each in IDS)
