@@ -84,9 +84,14 @@ def test_every_page_with_code_is_run_by_some_test():
     assert [page.name for page in PAGES if blocks(page) and f'{page.name}"' not in sources] == []
 
 
-def test_only_the_tutorial_has_blocks_that_are_files():
+def test_only_the_tutorial_and_the_pages_that_extend_its_app_have_blocks_that_are_files():
     """`blocks` does not see those, so test_tutorial.py runs them and checks their types itself."""
-    assert [page.name for page in PAGES if re.search(r"^```python.", page.read_text(), re.MULTILINE)] == ["tutorial.md"]
+    found = {page.name: re.findall(r"^```python(.+)", page.read_text(), re.MULTILINE) for page in PAGES}
+    assert found.pop("tutorial.md")
+    assert {name: titles for name, titles in found.items() if titles} == {
+        "approvals.md": [' title="app.py"'],
+        "testing.md": [' title="test_app.py"'],
+    }
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

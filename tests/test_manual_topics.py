@@ -1,10 +1,25 @@
 """The topic pages that need no server run, and what the manual warns of is true."""
 
+import json
+
 import pytest
 
 from tests.support.docs import run_page
-from yiemagent import AgentBusyError, LLMModel, ModelCost, TextDeltaEvent, YiemAgent, ask_agent, stream_agent
+from yiemagent import (
+    AgentBusyError,
+    ApprovalPendingError,
+    LLMModel,
+    ModelCost,
+    TextDeltaEvent,
+    YiemAgent,
+    ask_agent,
+    stream_agent,
+    take_response,
+    tool,
+)
 from yiemagent.sessions import MemoryStore, Sessions
+from yiemagent.testing import ScriptedModel, tool_call
+from yiemagent.web import sse
 
 
 @pytest.mark.parametrize("name", ["approvals.md", "structured-output.md", "model-compatibility.md"])
@@ -27,6 +42,31 @@ def test_a_repeat_of_a_request_under_way_is_busy_and_leaves_the_first_alone():
         sessions.stream("chat", "Hi", request_id="a", wait=0)
     assert list(first)[-1].response.text == "Hi."
     assert list(sessions.stream("chat", "Hi", request_id="a"))[-1].response.replayed
+
+
+def shop(*later_replies):
+    """Sessions whose model begins with a call that needs approval."""
+    model = ScriptedModel(tool_call("order", bottles=6), *later_replies)
+    order = tool(lambda bottles: "Ordered.", name="order", needs_approval=True)
+    return Sessions(lambda: YiemAgent(model, tools=[order]), MemoryStore())
+
+
+@pytest.mark.parametrize(("tool_details", "more"), [(False, set()), (True, {"arguments"})])
+def test_a_pending_call_reaches_the_browser_without_its_arguments_unless_asked(tool_details, more):
+    *_, run_end = sse(shop().stream("chat", "Six."), tool_details=tool_details)
+    (call,) = json.loads(run_end.partition(b"data: ")[2])["response"]["pending"]
+    assert set(call) == {"id", "tool_call_id", "tool_name"} | more
+
+
+def test_while_a_call_is_pending_ask_agent_raises_and_a_stored_message_waits():
+    sessions = shop("On its way.", "You are welcome.")
+    (call,) = take_response(sessions.prompt("chat", "Six."), timeout=60).pending
+    with sessions.open("chat") as agent, pytest.raises(ApprovalPendingError):
+        ask_agent(agent, "Thanks.")
+    ticket = sessions.follow_up("chat", "Thanks.")
+    assert [each.text for each in sessions.waiting("chat")] == ["Thanks."]
+    sessions.decide("chat", {call.id: True})
+    assert take_response(ticket, timeout=60).text == "You are welcome."
 
 
 def test_a_stream_that_is_stopped_in_its_first_reply_saves_nothing():
