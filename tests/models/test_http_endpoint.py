@@ -53,6 +53,8 @@ def test_verify_names_an_authority_and_beats_the_environment(serve, keys, monkey
     assert get(url, verify=str(keys / "server.crt")) == get(url, verify=keys / "server.crt") == (200, b"ok")
     with pytest.raises(HttpError, match="certificate"):
         get(url)
+    with pytest.raises(HttpError, match="certificate"):
+        get(url, verify=None)
     with pytest.warns(urllib3.exceptions.InsecureRequestWarning):
         assert get(url, verify=False) == (200, b"ok")
     with pytest.raises(HttpError, match="names /no/such/file"):

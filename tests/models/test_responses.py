@@ -126,6 +126,14 @@ def test_a_credential_among_a_runs_options_is_refused(serve):
     assert server.requests == []
 
 
+def test_a_credential_in_extra_body_is_sent_as_a_proxy_wants_it(serve):
+    server = serve("Hi.")
+    client = OpenAIChat("m", base_url=server.url, extra_body={"base_url": "upstream"})
+    Outcome(client).run(options={"extra_body": {"api_key": "s3cret"}, "headers": None})
+    sent = server.requests[0].json
+    assert (sent["base_url"], sent["api_key"], sent.keys() & {"extra_body", "headers"}) == ("upstream", "s3cret", set())
+
+
 @pytest.mark.parametrize("wrapped", [False, True])
 def test_a_paused_turn_is_sent_back_and_its_citations_are_the_sources(wrapped, serve):
     search = {"type": "server_tool_use", "id": "s1", "name": "web_search", "input": {}}

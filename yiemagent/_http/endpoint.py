@@ -103,7 +103,9 @@ class Endpoint:
             self.secrets += [str(auth[1]), base64.b64encode(f"{auth[0]}:{auth[1]}".encode()).decode()]
         elif auth is not None and not callable(auth):
             raise TypeError(f"auth must be (user, password) or a requests auth object, not {type(auth).__name__}")
-        if not isinstance(verify, bool):
+        if verify is None:  # as in requests, where it is what an unset setting gives
+            verify = True
+        elif not isinstance(verify, bool):
             verify = _path(verify, "verify")
         if cert is not None and not isinstance(cert, tuple):
             cert = _path(cert, "cert")

@@ -49,8 +49,8 @@ class ChatClient(ABC):
             raise TypeError(f"stream must be True, False or None, not {stream!r}")
         if output_mode not in ("tool", "native", None):
             raise ValueError(f'output_mode must be "tool", "native" or None, not {output_mode!r}')
-        options = with_extra_body(options or {})
-        for name, value in options.items():
+        options = dict(options or {})
+        for name, value in with_extra_body(options).items():
             try:
                 to_bytes(value)
             except (TypeError, ValueError) as error:

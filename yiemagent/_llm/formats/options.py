@@ -8,6 +8,7 @@ from .request import Json
 
 OUTPUT_LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
 # The official SDKs and LiteLLM take these beside the options. In a request's body they would give a secret away.
+# Inside `extra_body` they are meant for the body: a LiteLLM proxy takes a user's own key there.
 _NOT_FOR_THE_BODY = frozenset(
     ("api_key", "auth", "authorization", "headers", "extra_headers", "default_headers", "extra_query", "base_url")
 )
@@ -16,17 +17,22 @@ _NOT_FOR_THE_BODY = frozenset(
 def merge_options(*layers: Mapping[str, Any]) -> Json:
     """Later layers win, however they spell the output limit, and None removes an option."""
     merged: Json = {}
-    for layer in map(with_extra_body, layers):
+    for given in layers:
+        _refuse_credentials(given)
+        layer = with_extra_body(given)
         if not layer.keys().isdisjoint(OUTPUT_LIMITS):
             merged = {name: value for name, value in merged.items() if name not in OUTPUT_LIMITS}
         merged |= layer
-    merged = {name: value for name, value in merged.items() if value is not None}
-    for name in merged.keys() & _NOT_FOR_THE_BODY:
-        raise OptionError(
-            f"{name} cannot be an option, as options go into the request's body. Give it to the client, "
-            "whose api_key= and headers= may be functions of the run."
-        )
-    return merged
+    return {name: value for name, value in merged.items() if value is not None}
+
+
+def _refuse_credentials(options: Mapping[str, Any]) -> None:
+    for name in options.keys() & _NOT_FOR_THE_BODY:
+        if options[name] is not None:
+            raise OptionError(
+                f"{name} cannot be an option, as options go into the request's body. Give it to the client, whose "
+                "api_key= and headers= may be functions of the run. If the server wants it in the body, use extra_body."
+            )
 
 
 def with_extra_body(options: Mapping[str, Any]) -> Json:
