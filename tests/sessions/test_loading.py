@@ -97,8 +97,8 @@ def test_with_forget_old_what_is_read_does_not_grow_and_old_requests_still_repla
     sessions, sizes = grown(store, 0), []
     for number in range(90):
         say(sessions, f"q{number}", request_id=f"r{number}")
-        snapshot, records = store.load("s")
-        sizes.append(len(snapshot or "") + sum(map(len, records)))
+        loaded = store.load("s")
+        sizes.append(len(loaded.snapshot or "") + sum(map(len, loaded.records)))
     assert max(sizes[60:]) < 1.1 * max(sizes[:30])
     lazy = sessions_on(Proxy(store, load=store.load, read=None, acquire_and_load=store.acquire_and_load))
     assert [say(lazy, "q3", request_id="r3").text, lazy.history("s", last=2)[0].text] == ["re: q3", "q89"]

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.sessions.own_store import OwnStore
-from tests.sessions.test_contract import Proxy, say
+from tests.sessions.test_contract import Proxy, say, sessions_on
 from tests.sessions.test_stored_runs import answer, history, nobody, there, workers
 from tests.support.agents import WAIT, Gate, add, assert_balanced, echo, until
 from yiemagent import (
@@ -15,6 +15,7 @@ from yiemagent import (
     ConflictError,
     LLMError,
     RunEndEvent,
+    prompt_agent,
     take_response,
     tool,
 )
@@ -117,6 +118,32 @@ def test_a_message_sent_just_after_an_abort_does_not_join_the_aborted_run(store)
     sessions = workers(slow, ScriptedModel(tool_call("stop_and_send"), echo), tools=[stop_and_send])
     assert take_response(sessions.prompt("s", "a"), WAIT).stop_reason == "aborted"
     assert answer(later[0]) == "re: b"
+
+
+def test_an_abort_that_is_slow_to_be_passed_on_spares_a_run_that_began_after_it(store):
+    def take_abort(*given):
+        if is_asked := store.take_abort(*given):
+            taken.set()
+            assert run_started.wait(WAIT)
+        return is_asked
+
+    def poll(ids):
+        if taken.is_set():
+            passed_on.set()  # as the keeper has come round again
+        return store.poll(ids)
+
+    def model(request):
+        assert passed_on.wait(WAIT)
+        return "Done."
+
+    taken, run_started, passed_on = threading.Event(), threading.Event(), threading.Event()
+    slow = Proxy(store, take_abort=take_abort, poll=poll, load=store.load)
+    sessions = sessions_on(slow, model)
+    with sessions.open("s") as agent:
+        assert sessions.abort("s") and taken.wait(WAIT)
+        ticket = prompt_agent(agent, "later")
+        run_started.set()
+        assert take_response(ticket, WAIT).text == "Done."
 
 
 def test_no_tool_begins_while_the_keeper_is_passing_an_abort_on(store):

@@ -136,9 +136,9 @@ class Scheduler:
 
         return guarded(edit, end)
 
-    def abort(self, reason: AgentError, *, in_background: bool = False) -> None:
+    def abort(self, reason: AgentError) -> None:
         if (active := self.active) is not None:
-            self._abort(active, reason, in_background=in_background)
+            self.abort_run(active, reason)
 
     def stop(self, why: str, *, drain: bool, timeout: float | None) -> None:
         scope = CancelScope(timeout)
@@ -150,7 +150,7 @@ class Scheduler:
                 return
         self._update(self._fail_waiting)
         if (active := self.active) is not None:
-            self._abort(active, RunStoppedError(f"{why} Its run was aborted."), in_background=not is_inside)
+            self.abort_run(active, RunStoppedError(f"{why} Its run was aborted."), in_background=not is_inside)
         if not is_inside:
             self._wait_until_idle(scope)
 
@@ -171,8 +171,8 @@ class Scheduler:
         if (seconds := scope.time_left()) is not None:
             reason = AgentTimeoutError(f"The run timed out after {timeout} s. Give it a longer timeout.")
             if seconds == 0:
-                self._abort(active, reason)
-            call_later(seconds, partial(self._abort, active, reason), unless=active.released)
+                self.abort_run(active, reason)
+            call_later(seconds, partial(self.abort_run, active, reason), unless=active.released)
         return active
 
     def _stream(self, job: Job, timeout: float | None) -> Generator[Event, None, ActiveRun]:
@@ -251,7 +251,7 @@ class Scheduler:
 
     # Ending early
 
-    def _abort(self, active: ActiveRun, reason: AgentError, *, in_background: bool = False) -> None:
+    def abort_run(self, active: ActiveRun, reason: AgentError, *, in_background: bool = False) -> None:
         """Set the run's signal. A run that may never act on that is given up: this thread or a timer ends it."""
 
         def give_up() -> None:
@@ -268,7 +268,7 @@ class Scheduler:
     def _withdraw(self, job: Job | None) -> None:
         """Ctrl-C ended a wait, so the run that it waited for is not wanted."""
         if active := (self._update(partial(self._dequeue, job)) if job else self.active):
-            self._abort(active, AbortedError(_WAIT_INTERRUPTED))
+            self.abort_run(active, AbortedError(_WAIT_INTERRUPTED))
 
     def _wait_until_idle(self, scope: CancelScope) -> bool:
         if not scope.wait_until(self._changed, self._is_idle):

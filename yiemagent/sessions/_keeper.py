@@ -28,7 +28,7 @@ _POLL_FOR_WATCHERS = 0.08
 
 
 class Held(Protocol):
-    """A lease, as its keeper sees it. The three methods must return at once."""
+    """A lease, as its keeper sees it. The three methods may wait for nothing but the store."""
 
     session_id: str
     holder: str
@@ -36,7 +36,7 @@ class Held(Protocol):
     renewed: float  # on the monotonic clock
 
     def on_lost(self) -> None: ...
-    def on_abort_request(self) -> None: ...
+    def pass_on_abort(self) -> None: ...
     def on_poll(self) -> None: ...
 
 
@@ -163,9 +163,8 @@ class _Keeper:
             if status is not None and status.holder != lease.holder:
                 lease.on_lost()
                 continue
-            may_be_asked = status is None or status.abort_requested
-            if may_be_asked and self._backend.store.take_abort(lease.session_id, lease.holder):
-                lease.on_abort_request()
+            if status is None or status.abort_requested:
+                lease.pass_on_abort()
             lease.on_poll()
         for watcher in watchers:
             news, seen = statuses[watcher.session_id], watcher.seen

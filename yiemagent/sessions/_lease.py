@@ -10,8 +10,9 @@ stopped before it can start another tool.
 Three threads meet here. The opener acquires and closes. The run's thread saves steps. The process's keeper
 (`_keeper.py`) renews the lease, and passes on aborts that other processes have asked for.
 
-`_closing` lets one thread close while the others wait for it. `_saving` keeps records in order. The order is
-`_closing`, then the run's lock, then `_saving`, and then whatever the store takes.
+`_closing` lets one thread close while the others wait for it. `_saving` keeps records in order. `_taking_abort` makes
+the keeper and a run that begins agree on which run an abort was meant for. The order is `_closing`, then the run's
+lock, then `_saving` or `_taking_abort`, and then whatever the store takes.
 
 `close` may be called in any state, and again after an interrupt. It releases if `acquire` may have succeeded, since
 an interrupt can come after the store said yes and before we heard it.
@@ -78,8 +79,10 @@ class Lease:
         self._scheduler: Scheduler | None = None
         self._fetched: Loaded | None = None
         self._may_hold = self._has_run = False
+        self._latest_run: AbortSignal | None = None
         self._saved = 0  # how many steps the store has
         self._saving = threading.Lock()
+        self._taking_abort = threading.Lock()
         self._closing = threading.RLock()
 
     def acquire(self, timeout: float | None) -> None:
@@ -179,7 +182,9 @@ class Lease:
     def run_begins(self, signal: AbortSignal) -> None:
         self._has_run = True
         # Unless this lease serves only this run, a request from before now was meant for an earlier one.
-        is_asked = self._store.take_abort(self.session_id, self.holder)
+        with self._taking_abort:
+            is_asked = self._store.take_abort(self.session_id, self.holder)
+            self._latest_run = signal
         if self._one_run is not None and (is_asked or self._one_run.signal.aborted):
             self.was_aborted = True
             signal.abort(AbortedError(ABORTED))
@@ -193,12 +198,18 @@ class Lease:
             if self._scheduler is not None:
                 self._scheduler.stop(_LOST, drain=False, timeout=0)
 
-    def on_abort_request(self) -> None:
+    def pass_on_abort(self) -> None:
+        with self._taking_abort:
+            if not self._store.take_abort(self.session_id, self.holder):
+                return
+            meant_for = self._latest_run  # the agent may have gone on to its next run while the store answered
         self.was_aborted = True
         if self._one_run is not None:
             self._one_run.signal.abort(AbortedError(ABORTED))
-        if self._scheduler is not None:
-            self._scheduler.abort(AbortedError(ABORTED), in_background=True)
+        if (scheduler := self._scheduler) is None or (active := scheduler.active) is None:
+            return
+        if self._one_run is not None or active.state.signal is meant_for:
+            scheduler.abort_run(active, AbortedError(ABORTED), in_background=True)
 
     def on_poll(self) -> None:
         if self._one_run is None or self._scheduler is None or self._scheduler.active is not None:
