@@ -3,6 +3,7 @@
 import ast
 import re
 import sys
+from functools import cache
 
 import pytest
 
@@ -46,9 +47,14 @@ def rank(module):
     return RANK[module] if module in RANK else rank(module.rpartition(".")[0])
 
 
+@cache
+def tree_of(module):
+    return ast.parse(MODULES[module].read_text())
+
+
 def imports(module):
     """(is ours, name) for each."""
-    for node in ast.walk(ast.parse(MODULES[module].read_text())):
+    for node in ast.walk(tree_of(module)):
         if isinstance(node, ast.Import):
             yield from ((False, each.name.partition(".")[0]) for each in node.names)
         elif isinstance(node, ast.ImportFrom) and not node.level:
@@ -74,7 +80,7 @@ def test_the_loop_has_no_thread_and_no_queue():
 
 
 def trees():
-    return ((module, ast.parse(path.read_text())) for module, path in MODULES.items())
+    return ((module, tree_of(module)) for module in MODULES)
 
 
 # Each matter has one mechanism, and only the module that holds it may use what it is built on.

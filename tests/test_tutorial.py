@@ -178,6 +178,7 @@ def test_each_file_is_named_in_the_text_and_no_python_is_outside_a_file():
     assert PAGE.count("```python") == sum(name.endswith(".py") for name in FILES)
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(400)  # with no cache, mypy first reads all that the package imports
 def test_the_files_pass_mypy_strict(folder):
     """They import each other, so they are checked here as files, and not joined into one as in test_typing.py."""

@@ -93,6 +93,7 @@ OPENINGS = {"front-ends.md": READERS_OWN, "django.md": WITHOUT_HINTS + READERS_O
 PAGES = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(400)  # with no cache, mypy first reads every SDK that the manual imports
 def test_a_checker_accepts_the_manual_and_infers_the_types_of_output_deps_and_tools(tmp_path):
     programs = {"program": PROGRAM, "forms": FORMS}

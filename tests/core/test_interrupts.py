@@ -55,6 +55,7 @@ def assert_usable(agent, where):
     rewind_agent(agent, None)
 
 
+@pytest.mark.no_cover
 @pytest.mark.parametrize("action", [ask, stream, leave_a_stream, prompt, rewind])
 @pytest.mark.parametrize("tools", ["plain", "timed", "parallel", "mcp"])
 def test_the_next_call_on_an_agent_works(action, tools):
@@ -89,6 +90,7 @@ def read_and_delete(sessions):
     sessions.delete("a", timeout=0)
 
 
+@pytest.mark.no_cover
 @pytest.mark.parametrize("action", [open_and_ask, open_and_prompt, stream_a_session, read_and_delete])
 @pytest.mark.parametrize("kind", ["memory", "file"])
 def test_the_conversation_is_free_at_once_and_its_records_are_whole(action, kind, tmp_path):

@@ -96,6 +96,7 @@ def outcome(given, **arguments):
     return "waits" if ask_agent(agent, "go", deps="ann").pending else results(agent)[0].text
 
 
+@pytest.mark.no_cover
 @pytest.mark.parametrize("start", [send, Till().send, Till.send_any], ids=["function", "method", "classmethod"])
 @pytest.mark.parametrize("first", WAYS)
 def test_every_guard_holds_and_every_wrapper_runs_through_any_two_wrappers(start, first):

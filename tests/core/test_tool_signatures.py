@@ -162,6 +162,7 @@ def try_signature(seed, counts):
             assert kind.allows(given[name]), (seed, kind.hint, given[name])
 
 
+@pytest.mark.no_cover
 @pytest.mark.parametrize("first", [0, 200])
 def test_a_tool_is_refused_or_never_runs_on_a_value_that_its_annotation_forbids(first):
     counts = Counter()

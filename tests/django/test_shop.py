@@ -181,6 +181,7 @@ def test_a_customer_reaches_only_their_own_and_each_order_is_decided_once(shop, 
     assert "2 of Chablis" in ann.get("/orders/").text and "Chablis" not in bob.get("/orders/").text
 
 
+@pytest.mark.slow
 def test_an_answer_streams_survives_a_reload_and_can_be_stopped_on_a_phone(page, llm):
     first, second = SlowReply(), SlowReply()
     llm.script = [completion("Let me look.", calls=[("list_wines", {})]), first, second]
@@ -209,6 +210,7 @@ def test_an_answer_streams_survives_a_reload_and_can_be_stopped_on_a_phone(page,
     assert "Perhaps the\n\nStopped." in page.text() and not page.driver.find_elements(By.TAG_NAME, "img")
 
 
+@pytest.mark.slow
 def test_a_message_that_fails_to_send_stays_in_the_box(page, llm):
     llm.script = ["Hello."]
     page.log_in("bob")
@@ -224,6 +226,7 @@ def test_a_message_that_fails_to_send_stays_in_the_box(page, llm):
     assert page.text().count("Anyone there?") == 1 and "Not sent." not in page.text()
 
 
+@pytest.mark.slow
 def test_the_customers_page_hears_of_an_approval_even_if_the_model_then_fails(page, shop, llm):
     llm.script = [ordering(("Chianti Classico 2019", 1)), error(400, "out of order")]
     page.log_in("bob")
@@ -238,6 +241,7 @@ def test_the_customers_page_hears_of_an_approval_even_if_the_model_then_fails(pa
         page.driver.refresh()
 
 
+@pytest.mark.slow
 def test_the_manager_edits_denies_and_then_deletes_the_chat_in_the_admin(page, shop, llm):
     llm.script = [ordering(("Mendoza Malbec 2021", 6)), "Fewer.", ordering(("Mendoza Malbec 2021", 9)), MARKUP]
     bob = Client(shop, "bob")

@@ -16,7 +16,7 @@ from yiemagent.testing import InProcessServer
 from .http_peer import HttpPeer
 from .support import eventually, live_threads, stdio
 
-POINTS = int(os.environ.get("INTERRUPT_POINTS", "12"))  # a number past some thousands tries every point
+POINTS = int(os.environ.get("YIEMAGENT_TEST_INTERRUPTS", "12"))  # a number past some thousands tries every point
 
 ACTIONS = {
     "list_tools": lambda client: client.list_tools(refresh=True),

@@ -553,6 +553,7 @@ JSON = st.recursive(
 )
 
 
+@pytest.mark.no_cover
 @settings(max_examples=300, derandomize=True, deadline=None, database=None)
 @given(JSON)
 def test_no_json_value_raises_anything_but_llm_error(value):
@@ -590,6 +591,7 @@ def test_no_damage_to_a_real_reply_or_stream_raises_anything_but_llm_error():
         assert outcome_or_error(iter(damage(list(map(json.loads, chance.choice(streams))), chance)))
 
 
+@pytest.mark.no_cover
 def test_any_text_reads_the_same_however_it_is_cut_into_deltas():
     chance = random.Random(5)
     parts = [CALL, "<think>", "</think>", "<tool_call>", "</tool_call>", "`", "```", "~~~", "\n", " ", "Dry.", "a", "<"]

@@ -77,6 +77,7 @@ def assert_loads_as_it_replays(store, seed):
     assert len(snapshots) > 3
 
 
+@pytest.mark.no_cover
 @pytest.mark.parametrize("seed", range(1, 7))
 def test_loading_from_a_snapshot_equals_replaying_every_record(seed):
     assert_loads_as_it_replays(MemoryStore(), seed)

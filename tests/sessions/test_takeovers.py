@@ -31,7 +31,7 @@ def dies_after_its_first_word(store):
     return workers(store, model, wake=nobody, lease=SHORT)
 
 
-@pytest.mark.parametrize("loses_wakes", [False, True])
+@pytest.mark.parametrize("loses_wakes", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_every_message_gets_one_outcome_in_order_while_workers_are_killed(database, tmp_path, loses_wakes):
     assert Kills(database.store(), tmp_path, loses_wakes=loses_wakes).play(kills=5)["answered"] >= 50
 

@@ -5,6 +5,7 @@ import pytest
 from tests.stress.rounds import Model, Round
 
 
+@pytest.mark.no_cover
 @pytest.mark.parametrize("seed", range(12))
 def test_the_promises_hold_after_a_round_of_random_operations(seed):
     with closing(Model()) as model:

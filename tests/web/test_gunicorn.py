@@ -104,7 +104,7 @@ def gunicorn(tmp_path, *options, address=None, lease=30):
         pytest.param("-k sync", "postgres", marks=pytest.mark.slow),
         ("-k sync --preload", "sqlite"),
         pytest.param("-k gthread --threads 8", "sqlite", marks=pytest.mark.slow),
-        ("-k gthread --threads 8 --preload", "postgres"),
+        pytest.param("-k gthread --threads 8 --preload", "postgres", marks=pytest.mark.slow),
         pytest.param("-k gevent", "postgres", marks=pytest.mark.slow),
         pytest.param("-k gevent --preload", "sqlite", marks=pytest.mark.slow),
         ("-k gevent --preload", "postgres"),
