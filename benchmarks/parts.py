@@ -91,9 +91,6 @@ def _turns(called: AgentTool, arguments: dict[str, Any]) -> str:
 def tool_calls() -> Rows:
     yield "A turn and its tool call, in-process model, scalar arguments", _turns(tool(add), {"a": 1, "b": 2})
     yield "The same with a list and a record", _turns(tool(bill), {"prices": [1, 2, 3], "customer": CUSTOMER})
-    code = "import time, requests, yiemagent; t = time.time(); import jsonschema, cattrs; print(time.time() - t)"
-    seconds = median(float(subprocess.check_output([python_of("yiem"), "-I", "-c", code])) for _ in range(9))
-    yield "Loading jsonschema and cattrs, once", f"{seconds * 1e3:.0f} ms"
 
 
 def stdio() -> Rows:
