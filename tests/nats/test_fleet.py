@@ -14,6 +14,8 @@ from yiemagent import MCPError, RunContext
 from yiemagent.mcp import MCPClient
 from yiemagent.nats import NatsTransport
 
+FLEET_TIMEOUT = 2
+
 
 @pytest.fixture
 def journal(tmp_path):
@@ -63,11 +65,15 @@ def test_a_server_that_closes_on_sigterm_answers_before_it_exits(nats_server, co
     assert server.process.wait(SOON) == 0
 
 
-def test_three_servers_and_32_callers_outlive_a_kill_and_a_broker_restart(nats_server, connect, program, journal):
-    timeout = 2
+@pytest.fixture
+def upheaval(nats_server, connect, program, journal):
+    """32 callers use three servers, while one server is killed and then the broker restarts.
+
+    It gives each call's (beginning, end, outcome) by its key, and the starts that the servers noted.
+    """
     servers = [program("tool_server", nats_server.url, journal) for _ in range(3)]
     pids = [server.ready().process.pid for server in servers]
-    client = MCPClient(NatsTransport(connect(), "tools", timeout=timeout))
+    client = MCPClient(NatsTransport(connect(), "tools", timeout=FLEET_TIMEOUT))
     calls, done = {}, threading.Event()
 
     def call_on(caller):
@@ -102,14 +108,24 @@ def test_three_servers_and_32_callers_outlive_a_kill_and_a_broker_restart(nats_s
     finally:
         done.set()
     assert [caller.exception(SOON) for caller in callers] == [None] * 32
+    # A start that is still on its way gets into the journal while these calls run.
     assert all(client.call_tool("work", {"key": f"later {n}"}).text.startswith(f"later {n} ") for n in range(50))
+    return calls, [start for start in starts_in(journal) if start["key"] in calls]
 
-    starts = [start for start in starts_in(journal) if start["key"] in calls]
+
+def test_three_servers_and_32_callers_outlive_a_kill_and_a_broker_restart(upheaval):
+    calls, starts = upheaval
     failed = [key for key, (_, _, outcome) in calls.items() if isinstance(outcome, MCPError)]
     longest = max(ended - began for began, ended, _ in calls.values())
     print(f"{len(calls)} calls, {len(failed)} failed, {len(starts)} started; the longest took {longest:.2f} s")
     assert failed
-    assert longest < timeout + 3
+    assert longest < FLEET_TIMEOUT + 3
     assert all(outcome.startswith(f"{key} by ") for key, (_, _, outcome) in calls.items() if key not in failed)
     assert max(Counter(start["key"] for start in starts).values()) == 1
+
+
+@pytest.mark.slow  # it needs a quiet machine: a server that stalls for 100 ms may start late, as docs/nats.md says
+def test_no_tool_starts_after_its_caller_was_told_of_a_kill_or_a_broker_restart(upheaval):
+    calls, starts = upheaval
+    assert starts
     assert [start for start in starts if start["at"] > calls[start["key"]][1]] == []
