@@ -223,6 +223,7 @@ def test_a_message_that_fails_to_send_stays_in_the_box(page, llm):
         page.driver.delete_network_conditions()
     page.say("")
     page.shows("Hello.")
+    page.shows("Anyone there?")  # the streamed answer may come before the transcript that has the question
     assert page.text().count("Anyone there?") == 1 and "Not sent." not in page.text()
 
 
