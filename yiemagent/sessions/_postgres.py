@@ -71,7 +71,10 @@ class _Connection(psycopg.Connection[Any]):
         return super().wait(self._until_deadline(gen), *args, **options)
 
     def _until_deadline(self, exchange: Generator[Any, Any, Any]) -> Generator[Any, Any, Any]:
-        """psycopg resumes an exchange whenever the socket is ready, and since 3.2.2 ten times a second if it is not."""
+        """psycopg resumes an exchange whenever the socket is ready, and also ten times a second when it is not.
+
+        Before 3.2.11 its C code called the socket ready in both cases, which is why no older version will do.
+        """
         ready = None
         while True:
             try:
