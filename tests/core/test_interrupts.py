@@ -114,6 +114,12 @@ def test_no_interrupt_leaves_a_context_variable_behind():
         assert dict(contextvars.copy_context()) == before, where
 
 
+def test_no_interrupt_leaves_the_budget_of_an_argument_check_behind():
+    execute, before = tool(add).execute, dict(contextvars.copy_context())
+    for where in interruptions(lambda: execute({"a": 1, "b": 2}), sys.maxsize):
+        assert dict(contextvars.copy_context()) == before, where
+
+
 def test_other_callers_get_their_answers_while_one_is_interrupted():
     agent, done, answers = YiemAgent(echo), threading.Event(), []
 

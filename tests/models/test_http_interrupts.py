@@ -1,5 +1,6 @@
 """Ctrl-C at any instant of a request leaves the client fit for the next."""
 
+import contextvars
 import itertools
 
 import pytest
@@ -35,5 +36,7 @@ def test_after_an_interrupt_the_next_call_from_another_thread_gets_its_own_answe
         assert gets_its_own_answer()
 
     with OpenAIChat("m", base_url=server.url, stream=stream, timeout=10) as client:
+        before = dict(contextvars.copy_context())
         for where in interruptions(call, 100, seed=10):
+            assert dict(contextvars.copy_context()) == before, where
             assert from_another_thread(gets_its_own_answer) is True, where

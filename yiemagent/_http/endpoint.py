@@ -25,6 +25,7 @@ from requests import Response
 from .._base.cancel import CancelScope
 from .._base.fork import PerProcess
 from .._base.redaction import public_url, readable
+from .._base.threads import with_variable
 from ..limits import MAX_REPLY_BYTES
 from ..run import abort_reason, raise_if_aborted
 from ..version import __version__
@@ -130,13 +131,11 @@ class Endpoint:
         session = self._session()
         prepared = session.prepare(method, headers or {}, body)
         request_socket = RequestSocket(scope or CancelScope())
-        token = CURRENT_REQUEST.set(request_socket)
         try:
             # The timeout matters only where a tool such as vcrpy has replaced our connections with its own.
             timeout = request_socket.check().time_left()
-            response = session.send(
-                prepared, stream=True, allow_redirects=False, timeout=timeout, proxies=session.proxies
-            )
+            send = partial(session.send, stream=True, allow_redirects=False, timeout=timeout, proxies=session.proxies)
+            response = with_variable(CURRENT_REQUEST, request_socket, lambda: send(prepared))
             reply = Reply(self, response, request_socket, max_bytes)
             ours = {*session.headers.values(), *(headers or {}).values(), str(len(body or b""))}
             reply.signed_with = [str(each).rpartition(" ")[2] for each in prepared.headers.values() if each not in ours]
@@ -148,8 +147,6 @@ class Endpoint:
             proxy = requests.utils.select_proxy(self._url, session.proxies)
             via = f" (through the proxy {public_url(proxy)}; see NO_PROXY)" if proxy else ""
             failure = _explain(error, self.name + via, self.secrets, request_socket)
-        finally:
-            CURRENT_REQUEST.reset(token)
         raise failure  # outside the handler: the errors of requests quote the query, which may hold a key
 
     def close(self) -> None:

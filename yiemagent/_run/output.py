@@ -13,7 +13,7 @@ from .._base.jsonable import from_json, refuse_nan, to_json
 from ..errors import describe
 from ..messages import AgentToolCall
 from ..run import AbortSignal, raise_if_aborted
-from ..tools._budget import TooMuchWorkError, budget_for
+from ..tools._budget import TooMuchWorkError, within_budget
 from ..tools._hints import Field, Parameters, callers_names
 from ..tools._lifecycle import readable_arguments
 from ..tools._typed import Typed
@@ -50,11 +50,14 @@ class OutputType:
 
     def read_call(self, call: AgentToolCall, signal: AbortSignal) -> tuple[str, Any]:
         """The answer as JSON text that `read_text` reads back, and as a value of the type."""
-        args = readable_arguments(call)
+        given = readable_arguments(call)
+
+        def check_and_build() -> tuple[dict[str, Any], dict[str, Any]]:
+            checked = self._typed.check_schema(given)
+            return checked, self._typed.build(checked)
+
         try:
-            with budget_for(args, signal):
-                args = self._typed.check_schema(args)
-                built = self._typed.build(args)
+            args, built = within_budget(given, signal, check_and_build)
         except TooMuchWorkError as error:
             raise InvalidArguments(str(error)) from None
         except InvalidArguments:

@@ -27,7 +27,7 @@ from .._base.logs import log
 from .._base.threads import Condition, guarded, start_thread, with_variable
 from ..errors import AbortedError
 from ..run import AbortSignal, RunContext, abort_reason, on_abort
-from ..tools._budget import TooMuchWorkError, budget_for
+from ..tools._budget import TooMuchWorkError, within_budget
 from ..tools._validation import InvalidArguments, Validator
 from . import protocol
 from .elicitation import Elicitation
@@ -154,8 +154,7 @@ def _checked(values: object, schema: Json, signal: AbortSignal) -> Json:
     defaults = {name: object_at(field).get("default") for name, field in object_at(schema, "properties").items()}
     given = [*defaults.items(), *to_jsonable(values).items()]
     content = {name: value for name, value in given if value is not None}
-    with budget_for(content, signal):
-        return Validator(schema, check_patterns=False).check(content)
+    return within_budget(content, signal, lambda: Validator(schema, check_patterns=False).check(content))
 
 
 def answers_to(result: Json, interview: Interview | None) -> Json:

@@ -8,7 +8,7 @@ from .._base.jsonable import to_jsonable
 from ..messages import TextContent
 from ..results import AgentToolResult
 from ..run import AbortSignal
-from ..tools._budget import TooMuchWorkError, budget_for
+from ..tools._budget import TooMuchWorkError, within_budget
 from ..tools._validation import InvalidArguments, Validator
 from .protocol import Json, object_at, result_from_mcp
 
@@ -24,17 +24,20 @@ class OutputSchema:
             return "it has no structuredContent"
         value = result["structuredContent"]
         # The tool has run, so a result that is too costly to check is passed on and not thrown away.
-        with suppress(TooMuchWorkError, RecursionError, ValueError, TypeError), budget_for({"": value}, signal):
-            validator = Validator(self.schema, check_patterns=False)
-            if validator.accepts(value):
-                return None
-            try:
-                if isinstance(value, dict):
-                    validator.check(to_jsonable(value))  # only for its words, and on a copy, as it coerces in place
-            except InvalidArguments as error:
-                return str(error).replace("Invalid arguments: ", "").replace("required arguments", "fields")
-            return "a value has the wrong type"
+        with suppress(TooMuchWorkError, RecursionError, ValueError, TypeError):
+            return within_budget({"": value}, signal, lambda: self._fault_of(value))
         return None
+
+    def _fault_of(self, value: object) -> str | None:
+        validator = Validator(self.schema, check_patterns=False)
+        if validator.accepts(value):
+            return None
+        try:
+            if isinstance(value, dict):
+                validator.check(to_jsonable(value))  # only for its words, and on a copy, as it coerces in place
+        except InvalidArguments as error:
+            return str(error).replace("Invalid arguments: ", "").replace("required arguments", "fields")
+        return "a value has the wrong type"
 
 
 def output_schema_in(definition: Json) -> OutputSchema | None:

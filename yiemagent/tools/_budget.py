@@ -4,14 +4,16 @@ Work is counted in steps, so a call gets the same answer on a fast machine and o
 nothing of ours to the functions that they call, so the budget of the check in progress is kept in a context variable.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, TypeVar
 
 from attrs import Factory, define
 
+from .._base.threads import with_variable
 from ..run import AbortSignal, raise_if_aborted
+
+T = TypeVar("T")
 
 BASE_STEPS = 250_000
 STEPS_PER_VALUE = 200
@@ -56,14 +58,9 @@ def steps_for(value: Any) -> int:
     return 1 + len(value) // ITEMS_PER_STEP if isinstance(value, str | list | dict) else 1
 
 
-@contextmanager
-def budget_for(args: dict[str, Any], signal: AbortSignal) -> Iterator[None]:
-    """All checking inside this block shares one budget, which grows in step with the size of `args`."""
-    token = current_budget.set(Budget(BASE_STEPS + STEPS_PER_VALUE * _size(args), signal))
-    try:
-        yield
-    finally:
-        current_budget.reset(token)
+def within_budget(args: dict[str, Any], signal: AbortSignal, check: Callable[[], T]) -> T:
+    """Call `check`. All of its checking shares one budget, which grows in step with the size of `args`."""
+    return with_variable(current_budget, Budget(BASE_STEPS + STEPS_PER_VALUE * _size(args), signal), check)
 
 
 def _size(value: Any) -> int:

@@ -11,7 +11,7 @@ from typing import Annotated, Any, get_args, get_origin
 
 from .._base.jsonable import to_jsonable
 from ..run import RunContext
-from ._budget import budget_for
+from ._budget import within_budget
 from ._callables import SPARE, layers_of, module_names, signature_of
 from ._hints import Parameters, callers_names, make_field, resolve
 from ._metadata import is_union
@@ -68,14 +68,12 @@ class TypedFunction(Typed):
 
     def __call__(self, args: dict[str, Any], run: RunContext | None = None) -> Any:
         run = run or RunContext()
-        with budget_for(args, run.signal):
-            built = self.build(args)
+        built = within_budget(args, run.signal, lambda: self.build(args))
         return self.function(**built, **dict.fromkeys(self._context_names, run))
 
     def as_it_will_run(self, args: dict[str, Any], run: RunContext) -> dict[str, Any]:
         """Checked arguments with all that the model did not send: defaults at any depth, and what a partial fixed."""
-        with budget_for(args, run.signal):
-            values = self._defaults | self.build(args) | self.fixed
+        values = self._defaults | within_budget(args, run.signal, lambda: self.build(args)) | self.fixed
         return {name: as_argument(value) for name, value in values.items()}
 
 

@@ -28,7 +28,7 @@ _NEGATING = {"not", "disallow", "oneOf", *_UNEVALUATED}
 
 @cache
 def bounded(dialect: Any, skipped: frozenset[str]) -> Any:
-    """The validator class for a dialect, to be used inside `budget_for`. It never evaluates the `skipped` keywords."""
+    """The validator class for a dialect, for use inside `within_budget`. It never evaluates the `skipped` keywords."""
     ours = {"if": _if, "uniqueItems": _unique_items}
     keywords = {name: _keyword(name, ours.get(name, it), dialect, skipped) for name, it in dialect.VALIDATORS.items()}
     cls: Any = validators.extend(dialect, keywords)  # type: ignore[no-untyped-call]

@@ -23,7 +23,7 @@ from ..models import derived
 from ..results import AgentToolResult, ToolListing
 from ..run import RunContext
 from . import outcomes
-from ._budget import TooMuchWorkError, budget_for
+from ._budget import TooMuchWorkError, within_budget
 from ._function import TypedFunction
 from ._validation import InvalidArguments, Validator, invalid
 from .definition import AgentTool, RemoteTool, callbacks_of, schema_comes_from_types
@@ -123,12 +123,14 @@ def _checked_arguments(tool: AgentTool, call: AgentToolCall, run: RunContext) ->
     validate = callbacks.get("validate_required_args")
     if validate and (complaint := validate(args, run=run)) is not None:
         raise InvalidArguments(complaint) if complaint and isinstance(complaint, str) else invalid(["refused"])
-    with budget_for(args, run.signal):
-        if isinstance(tool.execute, TypedFunction):
-            args = tool.execute.check(args)
+
+    def check() -> dict[str, Any]:
+        checked = tool.execute.check(args) if isinstance(tool.execute, TypedFunction) else args
         if validate or derived(tool, schema_comes_from_types):
-            return args
-        return derived(tool, _validator_of).check(args)
+            return checked
+        return derived(tool, _validator_of).check(checked)
+
+    return within_budget(args, run.signal, check)
 
 
 def _tool_asks_for_approval(tool: AgentTool, args: dict[str, Any], run: RunContext) -> bool:

@@ -9,7 +9,7 @@ from ._validation import Unfit, Validator, invalid
 
 
 class Typed:
-    """A type's schema, and the way from JSON to its values. Check and build inside `budget_for`.
+    """A type's schema, and the way from JSON to its values. Check and build inside `within_budget`.
 
     Raises `TypeError` for a type that is not supported, or that has a rule which cannot be enforced.
     """

@@ -54,7 +54,7 @@ def _listed(problems: Iterable[str]) -> str:
 
 
 class Validator:
-    """A schema, ready to check values against. Call its methods inside `budget_for`, which bounds their work."""
+    """A schema, ready to check values against. Call its methods inside `within_budget`, which bounds their work."""
 
     def __init__(self, schema: dict[str, Any], check_patterns: bool = True) -> None:
         self._check_patterns = check_patterns
