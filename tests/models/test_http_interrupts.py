@@ -12,7 +12,7 @@ from yiemagent import OpenAIChat
 # It can also land in a reply's `__init__`, and from 3.13 Python reports that it could not close the half-built file.
 pytestmark = [
     pytest.mark.filterwarnings("ignore::ResourceWarning"),
-    pytest.mark.filterwarnings("ignore:Exception ignored.*(HTTPResponse|_Reader) object"),
+    pytest.mark.filterwarnings("ignore:Exception ignored.*(HTTPResponse|SocketIO|_Reader) object"),
 ]
 
 
