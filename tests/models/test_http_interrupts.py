@@ -9,7 +9,7 @@ from tests.support.interrupts import from_another_thread, interruptions
 from yiemagent import OpenAIChat
 
 # An interrupt can land between opening a socket and storing it. Python then closes the socket, and warns.
-# It can also land in a reply's `__init__`, and from 3.13 Python reports that it could not close the half-built file.
+# It can also land in the `__init__` of a file that reads a reply. From 3.13, Python reports that it cannot close that.
 pytestmark = [
     pytest.mark.filterwarnings("ignore::ResourceWarning"),
     pytest.mark.filterwarnings("ignore:Exception ignored.*(HTTPResponse|SocketIO|_Reader) object"),

@@ -120,7 +120,10 @@ def test_fifty_users_chat_at_once_and_double_click(tmp_path, request, options, d
                 text = f"{user}.{turn}"
                 assert site.post(user, how, text=text, id=text)["text"] == f"{user} noted {text} in exchange {turn}"
 
-        until(lambda: site.count_our_threads() == [0] * 4)  # the thread that kept a warm-up's lease ends just after it
+        if "preload" not in options:
+            # Each worker has just opened a conversation to warm up, and the thread that kept its lease ends soon after.
+            until(lambda: site.count_our_threads() == [0] * 4)
+        assert site.count_our_threads() == [0] * 4
         # The app's pool grows to four connections. A preloaded worker opens SQLite's three files on first use.
         resting = [count + (4 if address else 3 if "preload" in options else 0) for count in site.held()]
         list(pool.map(chat, range(100)))

@@ -134,8 +134,10 @@ class Endpoint:
         try:
             # The timeout matters only where a tool such as vcrpy has replaced our connections with its own.
             timeout = request_socket.check().time_left()
-            send = partial(session.send, stream=True, allow_redirects=False, timeout=timeout, proxies=session.proxies)
-            response = with_variable(CURRENT_REQUEST, request_socket, lambda: send(prepared))
+            send = partial(
+                session.send, prepared, stream=True, allow_redirects=False, timeout=timeout, proxies=session.proxies
+            )
+            response = with_variable(CURRENT_REQUEST, request_socket, send)
             reply = Reply(self, response, request_socket, max_bytes)
             ours = {*session.headers.values(), *(headers or {}).values(), str(len(body or b""))}
             reply.signed_with = [str(each).rpartition(" ")[2] for each in prepared.headers.values() if each not in ours]

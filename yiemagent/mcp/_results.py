@@ -25,10 +25,10 @@ class OutputSchema:
         value = result["structuredContent"]
         # The tool has run, so a result that is too costly to check is passed on and not thrown away.
         with suppress(TooMuchWorkError, RecursionError, ValueError, TypeError):
-            return within_budget({"": value}, signal, lambda: self._fault_of(value))
+            return within_budget({"": value}, signal, lambda: self._describe_breach(value))
         return None
 
-    def _fault_of(self, value: object) -> str | None:
+    def _describe_breach(self, value: object) -> str | None:
         validator = Validator(self.schema, check_patterns=False)
         if validator.accepts(value):
             return None
