@@ -67,6 +67,8 @@ class BuiltInTransport(_Closing):
 class NegotiatingTransport(BuiltInTransport):
     """A transport that agrees on a version with its server. For any other, the client adds `_meta` and `sessionId`."""
 
+    # This class is in the client's module because the client calls these methods, which must not become public.
+
     def _offer_elicitation(self) -> None:
         """For subclasses to write: from now on, tell a legacy server in the handshake that we take its questions."""
         raise NotImplementedError
