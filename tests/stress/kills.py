@@ -83,6 +83,7 @@ class Kills:
         self._store = store
         self._till = folder / "till"
         self._bill = folder / "bill"
+        self._folder = folder
         self._saved_tokens = []
         self._loses_wakes = loses_wakes
         self._conversations = conversations
@@ -115,6 +116,20 @@ class Kills:
         return f"paid {what}"
 
     def _write(self, change, write):
+        if all(row.deaths < MAX_DEATHS - 1 for row in change.runs):
+            return self._write_or_fail(write)
+        sign = self._sign_of_a_claim(os.getpid())
+        sign.touch()
+        try:
+            return self._write_or_fail(write)
+        finally:
+            sign.unlink(missing_ok=True)
+
+    def _sign_of_a_claim(self, pid):
+        """A file that is there while a claim for a last try is on its way. It may land after the worker is frozen."""
+        return self._folder / f"claim-{pid}"
+
+    def _write_or_fail(self, write):
         if time.monotonic() > self._writes_fail_until.value:
             return write()
         how = self._random.choice(["refused", "lost", "its answer is lost"])
@@ -200,8 +215,8 @@ class Kills:
         if is_on_a_last_try():
             return False
         os.kill(worker.pid, signal.SIGSTOP)
-        time.sleep(0.05)  # for a claim that is on its way to the server
-        if is_on_a_last_try():
+        os.waitid(os.P_PID, worker.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)  # on a busy machine, that takes a while
+        if self._sign_of_a_claim(worker.pid).exists() or is_on_a_last_try():
             os.kill(worker.pid, signal.SIGCONT)
             return False
         return True
