@@ -1,5 +1,6 @@
 """What a worker leaves to the others when it closes, exits or dies."""
 
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
@@ -7,8 +8,8 @@ import pytest
 
 from tests.support.agents import WAIT, Child, Gate, until
 from tests.support.stores import Proxy, answer, nobody, workers
-from yiemagent import AgentError, Wait, tool
-from yiemagent.sessions import MemoryStore, WriteRefusedError
+from yiemagent import AgentError, AgentTimeoutError, Wait, take_response, tool
+from yiemagent.sessions import MemoryStore, StoreError, WriteRefusedError
 from yiemagent.sessions._room import rooms
 from yiemagent.testing import ScriptedModel, tool_call
 
@@ -88,7 +89,7 @@ def test_a_run_is_given_up_with_no_other_beside_it():
     assert has_waited and sessions.history("s")[0].refused
 
 
-def test_runs_that_must_be_alone_go_in_the_order_in_which_they_came(monkeypatch):
+def test_runs_that_must_be_alone_go_in_the_order_in_which_they_were_sent(monkeypatch):
     def model(request, run):
         order.append(run.session_id)
         return gate.model(request, run)
@@ -101,8 +102,67 @@ def test_runs_that_must_be_alone_go_in_the_order_in_which_they_came(monkeypatch)
     with ThreadPoolExecutor(5) as pool:
         pool.submit(sessions.work, "a")
         gate.reached()
-        for place, name in enumerate("bcde", 1):
+        for place, name in enumerate("dbec", 1):
             pool.submit(sessions.work, name)
             until(lambda place=place: len(rooms.get()._wanting_to_be_alone) == place)
         gate.open()
     assert order == list("abcde")
+
+
+def test_an_older_message_takes_the_place_of_the_newest_in_a_full_line():
+    """Otherwise, in a storm of crashes, it could find every process's line full each time that it asks."""
+
+    def model(request, run):
+        order.append(run.session_id)
+        return gate.model(request, run)
+
+    store, gate, order, woken = MemoryStore(), Gate(), [], []
+    for name in "abcd":
+        crashed(store, name, times=2)
+    sessions = workers(store, model, wake=woken.append)
+    with ThreadPoolExecutor(4) as pool:
+        pool.submit(sessions.work, "a")
+        gate.reached()
+        newest = pool.submit(sessions.work, "d")
+        pool.submit(sessions.work, "c")
+        until(lambda: len(rooms.get()._wanting_to_be_alone) == 2)
+        pool.submit(sessions.work, "b")
+        try:
+            newest.result(WAIT)
+            holder = store.poll(["d"])["d"].holder
+        finally:
+            gate.open()
+    assert (order, holder, woken) == (list("abc"), None, ["d"])
+
+
+def test_a_last_try_keeps_others_out_until_the_store_knows_that_it_is_over():
+    """If another's poison killed the process before then, the run would be given up."""
+
+    def model(request, run):
+        if run.session_id == "s":
+            is_away.set()
+        states.append((run.session_id, store.read_runs("s", ended=True)[0].state))
+        return "Fine."
+
+    def write(session_id, *given):
+        if session_id == "s" and is_away.is_set():
+            raise StoreError("the store is away")
+        return store.write(session_id, *given)
+
+    def renew(holders, lease):
+        if is_away.is_set():
+            raise StoreError("the store is away")
+        return store.renew(holders, lease)
+
+    store, is_away, states = MemoryStore(), threading.Event(), []
+    crashed(store, "s", times=2)
+    sessions = workers(Proxy(store, write=write, renew=renew), model, wake=nobody, lease=1)
+    with pytest.raises(StoreError):
+        sessions.work("s")
+    ticket = sessions.prompt("other", "b")
+    with ThreadPoolExecutor() as pool:
+        pool.submit(sessions.work, "other")
+        with suppress(AgentTimeoutError):
+            take_response(ticket, 0.2)
+        is_away.clear()
+    assert states == [("s", "running"), ("other", "done")]

@@ -4,7 +4,8 @@ A message that kills its worker also kills every run beside it, and each of thos
 a run that is on its last try waits until no other is in the *room*, and keeps the others out. If the process then dies,
 the guilt is clear. The others step out between two turns, and come back after each such run, so neither kind starves.
 
-Only a few such runs wait for their turn here. The rest are turned away, so that other processes can take them.
+Only a few such runs wait for their turn here. The rest are turned away, so that other processes can take them. Places
+go to the oldest messages, which every process can agree on. Were it to whoever asks first, one could lose every time.
 
 Nobody waits on a step for longer than `_PATIENCE`, or one stuck tool would stop the whole process.
 """
@@ -29,7 +30,7 @@ class Room:
         self._changed = Condition()
         self._inside: dict[object, float] = {}  # with the time at which its step began
         self._alone: object = None
-        self._wanting_to_be_alone: dict[object, None] = {}  # in the order of their turns
+        self._wanting_to_be_alone: dict[object, float] = {}  # the line, with the time at which each message was sent
         self._lone_runs = 0  # how many have left
         self._waiting: dict[object, int] = {}  # the other runs, with `_lone_runs` as it was when they came
 
@@ -46,23 +47,27 @@ class Room:
         with self._changed:
             self._waiting.pop(run, None)
 
-    def enter_alone(self, run: object, signal: AbortSignal) -> bool:
-        """False if that cannot be for now, because of a long line, or of a step that takes very long."""
+    def enter_alone(self, run: object, sent: float, signal: AbortSignal) -> bool:
+        """False if that cannot be for now, because of older messages in the line, or of a step that takes very long."""
+        line = self._wanting_to_be_alone
 
         def try_to_enter() -> bool:
-            is_next = next(iter(self._wanting_to_be_alone)) is run
+            if run not in line:
+                return True
+            is_next = min(line, key=line.__getitem__) is run
             others_are_due = any(came < self._lone_runs for came in self._waiting.values())
             if is_next and not self._inside and not others_are_due:
                 self._alone, self._inside[run] = run, time.monotonic()
             return self._alone is run or self._is_stuck()
 
         with self._changed:
-            if len(self._wanting_to_be_alone) >= _MOST_IN_LINE:
-                return False
-            self._wanting_to_be_alone[run] = None
+            line[run] = sent
+            if len(line) > _MOST_IN_LINE:
+                del line[max(line, key=line.__getitem__)]
+                self._changed.notify_all()
         self._wait_until(try_to_enter, signal)
         with self._changed:
-            self._wanting_to_be_alone.pop(run, None)
+            line.pop(run, None)
             return self._alone is run
 
     def may_stay(self, run: object) -> bool:

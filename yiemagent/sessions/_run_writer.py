@@ -12,11 +12,12 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import TypeVar
 
 from .._base.fork import this_process
 from .._base.logs import log
-from .._base.threads import Event, start_thread
+from .._base.threads import Event, guarded, start_thread
 from ..errors import AgentError
 from ..limits import backoff
 from ._event_log import EventLog
@@ -51,12 +52,16 @@ class RunWriter:
         with self._writing:
             self.patiently(lambda: self._write_once(durable=durable))
 
-    def let_go(self, *, ends_run: bool) -> None:
+    def let_go(self, *, ends_run: bool, after_lingering: Callable[[], None]) -> None:
         """The last write, which releases the lease. If the store stays away, a thread goes on trying for a while."""
         self._stopped.set()
 
         def write() -> None:
             self._write_once(release=True, ends_events=ends_run, durable=ends_run)
+
+        def stop_lingering() -> None:
+            self._lease.close()
+            after_lingering()
 
         with self._writing:
             if not self._lease.may_hold or self._lease.is_lingering:
@@ -66,7 +71,10 @@ class RunWriter:
             except StoreError:
                 if self._lease.may_hold:
                     self._lease.is_lingering = True
-                    start_thread("lease", lambda: self._linger(write))
+                    try:
+                        start_thread("lease", lambda: guarded(partial(self._linger, write), stop_lingering))
+                    except RuntimeError:  # the process is out of threads, or is exiting
+                        stop_lingering()
                 raise
 
     def patiently(self, use_store: Callable[[], T]) -> T:
@@ -107,7 +115,6 @@ class RunWriter:
             self._pause(failures=10)
             with suppress(AgentError):
                 write()
-        self._lease.close()
 
     def flush_if_due(self) -> None:
         """For the keeper. A run whose steps come quickly needs no thread for its events."""

@@ -172,7 +172,7 @@ class StoredRun:
 
     def _enter_room(self, row: RunRow) -> bool:
         if runs.is_last_try(row):
-            self.was_alone = self._room.enter_alone(self, self._signal)
+            self.was_alone = self._room.enter_alone(self, row.sent, self._signal)
             self.was_turned_away = not self.was_alone
             return self.was_alone
         self._room.enter(self, self._signal)
@@ -444,7 +444,7 @@ class StoredRun:
         raise error
 
     def _let_go(self) -> None:
-        self._writer.let_go(ends_run=self._has_ended)
+        self._writer.let_go(ends_run=self._has_ended, after_lingering=partial(self._room.leave, self))
         # Work that this worker could not take up, or not store, would only come straight back to it.
         may_go_on = not self._has_passed_over_work and not isinstance(self._left_for, StoreError)
         self.has_left_work = may_go_on and self._lease.status.has_work
@@ -463,7 +463,9 @@ class StoredRun:
                 self._move(list(map(runs.handed_over, self._rows)))
             self._let_go()
         finally:
-            self._room.leave(self)
+            # Until the store knows that a last try is over, a death of this process would still be blamed on it.
+            if not (self.was_alone and self._lease.is_lingering):
+                self._room.leave(self)
             self._is_over.set()
 
     # For the lease
