@@ -1,5 +1,6 @@
 import os
 import signal
+import time
 
 import pytest
 
@@ -14,6 +15,14 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 def no_sweeps_between_tests():
     yield
     stop_sweeping()
+
+
+@pytest.fixture(autouse=True)
+def within_one_day():
+    """Budgets and spend are counted by the day in UTC, so no test begins just before that changes."""
+    until_midnight = -time.time() % (24 * 60 * 60)
+    if until_midnight < 45:
+        time.sleep(until_midnight)
 
 
 @pytest.fixture(autouse=True, scope="session")
