@@ -20,7 +20,7 @@ from ._run.state import Outcome, RunState, as_agent_error
 from ._run.steps import InnerStep, Step
 from ._run.turn import run_to_end
 from .agent import YiemAgent
-from .errors import AbortedError, AgentError, LimitError, ToolError
+from .errors import AbortedError, AgentError, ToolError
 from .history import to_user_message
 from .loop import Run
 from .messages import AssistantMessage, calls_of
@@ -105,8 +105,6 @@ class _InnerAgent(RunsAnAgent):
 
 def _failure(error: AgentError, run: RunContext) -> InnerFailure:
     error.add_note(f"It came from the agent of the tool {run.tool_name}.")
-    if type(error) is LimitError:
-        error.add_note("That agent's max_turns holds for its whole task, so a resume does not begin the count anew.")
     return InnerFailure(error=error)
 
 

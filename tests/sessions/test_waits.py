@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import UTC, date, datetime, timedelta
+from functools import partial
 
 import pytest
 
@@ -22,6 +23,7 @@ from yiemagent import (
     BudgetError,
     ConflictError,
     Deny,
+    LimitError,
     Limits,
     LLMError,
     LLMUsage,
@@ -38,7 +40,7 @@ from yiemagent import (
     tool,
 )
 from yiemagent.mcp import wsgi_app
-from yiemagent.sessions import Budget, MemoryStore, StoreError
+from yiemagent.sessions import Budget, MemoryStore, Sessions, StoreError
 from yiemagent.testing import ScriptedModel, tool_call
 
 
@@ -679,6 +681,30 @@ def test_an_answer_whose_run_failed_before_it_was_used_can_be_given_again(tools)
         answer(sessions.decide("s", {call.id: Resolve(6)}))
     assert sessions.pending() == [call]
     assert answer(sessions.decide("s", {call.id: Resolve(6)})) == "6"
+
+
+def test_a_keyword_that_the_factory_does_not_take_is_refused_before_the_answer_is_stored(tools):
+    model = calling(ASK)
+    sessions = Sessions(lambda tone="": YiemAgent(model, tools=tools), MemoryStore())
+    (call,) = take_response(sessions.prompt("s", "Go."), WAIT).pending
+    with pytest.raises(TypeError, match="go to the factory, which got an unexpected keyword argument 'by'"):
+        sessions.decide("s", {call.id: Resolve(6)}, by="ann")
+    assert sessions.pending() == [call]
+    assert answer(sessions.decide("s", {call.id: Resolve(6)}, tone="dry")) == "6"
+
+
+def test_only_a_limit_that_a_resume_gets_past_advises_one():
+    def going_round():
+        look = tool(lambda: "Seen.", name="look")
+        return YiemAgent(lambda request: tool_call("look"), tools=[look], limits=Limits(max_turns=2))
+
+    with pytest.raises(LimitError, match=r"max_turns=2 .* or go on with resume_agent"):
+        ask_agent(going_round(), "Go.")
+    inner = agent_tool(going_round, name="inner", description="")
+    outer = YiemAgent(ScriptedModel(tool_call("inner", task="Go.")), tools=[inner])
+    for go in (partial(ask_agent, outer, "Go."), partial(resume_agent, outer)):
+        with pytest.raises(LimitError, match=r"max_turns=2 with no answer. Raise it in Limits\."):
+            go()
 
 
 def test_a_deadline_whose_run_fails_still_ends_the_wait(tools):

@@ -194,9 +194,10 @@ class RunState:
             run = run.parent
         for name, used, limit in reached:
             if limit is not None and used >= limit:
-                raise LimitError(
-                    f"The run reached {name}={limit} with no answer. Raise it in Limits, or go on with resume_agent."
-                )
+                # An inner agent's turns are counted over its whole task, so a resume would only stop here again.
+                can_resume = name != "max_turns" or self.parent is None
+                advice = ", or go on with resume_agent" if can_resume else ""
+                raise LimitError(f"The run reached {name}={limit} with no answer. Raise it in Limits{advice}.")
 
     def stage(self, *messages: Message) -> None:
         """Add users' messages to what the model is sent. They are saved together with its next reply."""

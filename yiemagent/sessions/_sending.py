@@ -113,6 +113,8 @@ def _check_that_it_can_go_on(
 ) -> None:
     """Now, so that the person hears of a mistake, and not the worker."""
     deps = resume.deps if given.deps is None else given.deps
+    if kw and resume.sessions_name in ("", setup.name):  # or else another factory will build the agent
+        setup.check_keywords(kw)
     kw = {**resume.kw, **kw}
     resume.check_given_again(kw)
     if history.sent_with is not None:

@@ -1,5 +1,6 @@
 """What a `Sessions` was built with."""
 
+import inspect
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from typing import Any
@@ -38,6 +39,12 @@ class Setup:
         if not isinstance(agent, YiemAgent):
             raise TypeError(f"the factory must return a YiemAgent, not {type(agent).__name__}")
         return agent
+
+    def check_keywords(self, kw: Mapping[str, Any]) -> None:
+        try:
+            inspect.signature(self.factory).bind_partial(**kw)
+        except TypeError as error:
+            raise TypeError(f"Extra keywords go to the factory, which {error}. Nothing was stored.") from None
 
     def deps_from(self, stored: Any, agent: YiemAgent | None = None) -> Any:
         """On a worker, give the run's `agent`: loading may use an ORM, and so belongs in its `thread_scope`."""
