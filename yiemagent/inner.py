@@ -134,7 +134,8 @@ class _InnerRun:
         self._has_saved = earlier is not None
         self._conversation = _taken_over(agent._conversation, earlier, outer.conversation.state)
         self._state = RunState(agent._settings, self._conversation, given, self)
-        if earlier is not None:  # its limits hold for the whole task
+        self._state.resume_keeps_turns = True  # its limits hold for the whole task
+        if earlier is not None:
             self._state.turns = sum(each.role == "assistant" for each in earlier.since(earlier.run_first))
 
     def run(self) -> Outcome:

@@ -166,3 +166,20 @@ def test_a_last_try_keeps_others_out_until_the_store_knows_that_it_is_over():
             take_response(ticket, 0.2)
         is_away.clear()
     assert states == [("s", "running"), ("other", "done")]
+
+
+@pytest.mark.parametrize("trouble", [KeyboardInterrupt, RuntimeError])
+def test_a_last_try_whose_last_write_gets_no_thread_leaves_the_room(monkeypatch, trouble):
+    def start_thread(name, serve):
+        if name == "lease":
+            raise trouble
+
+    def away(*given):
+        raise StoreError("the store is away")
+
+    store = MemoryStore()
+    crashed(store, "s", times=2)
+    monkeypatch.setattr("yiemagent.sessions._run_writer.start_thread", start_thread)
+    with pytest.raises(trouble):
+        workers(Proxy(store, write=away, renew=away), wake=nobody, lease=0.2).work("s")
+    assert not rooms.get()._inside

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import UTC, date, datetime, timedelta
-from functools import partial
+from functools import partial, wraps
 
 import pytest
 
@@ -693,6 +693,28 @@ def test_a_keyword_that_the_factory_does_not_take_is_refused_before_the_answer_i
     assert answer(sessions.decide("s", {call.id: Resolve(6)}, tone="dry")) == "6"
 
 
+def test_an_answer_that_comes_before_its_wait_has_its_keywords_checked_too():
+    def export(run: RunContext) -> Wait:
+        try:
+            sessions.decide("s", {run.call_key: Resolve(6)}, by="ann")
+        except TypeError:
+            sessions.decide("s", {run.call_key: Resolve(7)}, request_id="again")
+        return Wait()
+
+    sessions = Sessions(lambda: YiemAgent(calling(tool_call("export")), tools=[export]), MemoryStore())
+    take_response(sessions.prompt("s", "Go."), WAIT)
+    assert answer(sessions.ticket("s", "again")) == "7"
+
+
+def test_a_factory_that_wraps_another_is_given_keywords_of_its_own(tools):
+    def plain():
+        return YiemAgent(calling(ASK), tools=tools)
+
+    sessions = Sessions(wraps(plain)(lambda tenant="": plain()), MemoryStore())
+    (call,) = take_response(sessions.prompt("s", "Go."), WAIT).pending
+    assert answer(sessions.decide("s", {call.id: Resolve(6)}, tenant="a")) == "6"
+
+
 def test_only_a_limit_that_a_resume_gets_past_advises_one():
     def going_round():
         look = tool(lambda: "Seen.", name="look")
@@ -700,6 +722,13 @@ def test_only_a_limit_that_a_resume_gets_past_advises_one():
 
     with pytest.raises(LimitError, match=r"max_turns=2 .* or go on with resume_agent"):
         ask_agent(going_round(), "Go.")
+
+    def delegate(run: RunContext) -> str:
+        with pytest.raises(LimitError) as caught:
+            ask_agent(going_round(), "Go.", parent=run)
+        return str(caught.value)
+
+    assert "resume_agent" in ask_agent(YiemAgent(calling(tool_call("delegate")), tools=[delegate]), "Go.").text
     inner = agent_tool(going_round, name="inner", description="")
     outer = YiemAgent(ScriptedModel(tool_call("inner", task="Go.")), tools=[inner])
     for go in (partial(ask_agent, outer, "Go."), partial(resume_agent, outer)):

@@ -101,6 +101,7 @@ class RunState:
         self.usage = NO_USAGE
         self.cost: float | None = None
         self.turns = 0  # how many times the model has been asked
+        self.resume_keeps_turns = False  # whether a resume goes on counting, and does not begin anew
         self.first = conversation.state.length  # the position of the run's first message
         self.executions: list[Execution] = []  # the calls that are running on other threads
         # Scratch space for context steps, which are shared among runs and so can keep nothing themselves.
@@ -194,9 +195,8 @@ class RunState:
             run = run.parent
         for name, used, limit in reached:
             if limit is not None and used >= limit:
-                # An inner agent's turns are counted over its whole task, so a resume would only stop here again.
-                can_resume = name != "max_turns" or self.parent is None
-                advice = ", or go on with resume_agent" if can_resume else ""
+                is_final = name == "max_turns" and self.resume_keeps_turns
+                advice = "" if is_final else ", or go on with resume_agent"
                 raise LimitError(f"The run reached {name}={limit} with no answer. Raise it in Limits{advice}.")
 
     def stage(self, *messages: Message) -> None:

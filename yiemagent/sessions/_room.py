@@ -5,7 +5,8 @@ a run that is on its last try waits until no other is in the *room*, and keeps t
 the guilt is clear. The others step out between two turns, and come back after each such run, so neither kind starves.
 
 Only a few such runs wait for their turn here. The rest are turned away, so that other processes can take them. Places
-go to the oldest messages, which every process can agree on. Were it to whoever asks first, one could lose every time.
+go to the oldest messages, which every process can agree on. If they went to whoever asked first, one run could find
+every line full each time.
 
 Nobody waits on a step for longer than `_PATIENCE`, or one stuck tool would stop the whole process.
 """
@@ -63,12 +64,15 @@ class Room:
         with self._changed:
             line[run] = sent
             if len(line) > _MOST_IN_LINE:
-                del line[max(line, key=line.__getitem__)]
+                del line[max(reversed(line), key=line.__getitem__)]
                 self._changed.notify_all()
         self._wait_until(try_to_enter, signal)
         with self._changed:
             line.pop(run, None)
             return self._alone is run
+
+    def is_alone(self, run: object) -> bool:
+        return self._alone is run
 
     def may_stay(self, run: object) -> bool:
         """Between two turns. If not, the run must `leave`, and `enter` again."""

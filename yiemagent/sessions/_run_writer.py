@@ -70,11 +70,12 @@ class RunWriter:
                 self.patiently(write)
             except StoreError:
                 if self._lease.may_hold:
-                    self._lease.is_lingering = True
                     try:
+                        self._lease.is_lingering = True
                         start_thread("lease", lambda: guarded(partial(self._linger, write), stop_lingering))
-                    except RuntimeError:  # the process is out of threads, or is exiting
+                    except BaseException:  # an interrupt, or the process is out of threads
                         stop_lingering()
+                        raise
                 raise
 
     def patiently(self, use_store: Callable[[], T]) -> T:

@@ -77,6 +77,8 @@ def send_answers(
         return _ticket(engine, ids, given, replay or row, is_repeat=True)
     _check_keys(history, given)
     check_answers(history, given.decisions)
+    if kw and row.sessions_name == setup.name:  # or else another factory will build the agent
+        setup.check_keywords(kw)
     if history.pause is not None:
         _check_that_it_can_go_on(setup, history, resume, given, kw)
     stored = setup.store.add_run(ids.stored, row, texts.new_parts, None, Claim(keys=list(given.decisions)))
@@ -113,8 +115,6 @@ def _check_that_it_can_go_on(
 ) -> None:
     """Now, so that the person hears of a mistake, and not the worker."""
     deps = resume.deps if given.deps is None else given.deps
-    if kw and resume.sessions_name in ("", setup.name):  # or else another factory will build the agent
-        setup.check_keywords(kw)
     kw = {**resume.kw, **kw}
     resume.check_given_again(kw)
     if history.sent_with is not None:

@@ -42,7 +42,11 @@ class Setup:
 
     def check_keywords(self, kw: Mapping[str, Any]) -> None:
         try:
-            inspect.signature(self.factory).bind_partial(**kw)
+            signature = inspect.signature(self.factory, follow_wrapped=False)  # a wrapper may take keywords of its own
+        except (TypeError, ValueError):  # compiled code may have no signature
+            return
+        try:
+            signature.bind_partial(**kw)
         except TypeError as error:
             raise TypeError(f"Extra keywords go to the factory, which {error}. Nothing was stored.") from None
 

@@ -464,7 +464,8 @@ class StoredRun:
             self._let_go()
         finally:
             # Until the store knows that a last try is over, a death of this process would still be blamed on it.
-            if not (self.was_alone and self._lease.is_lingering):
+            # So it stays, and keeps the others out for as long as the room lets any one step.
+            if not (self._lease.is_lingering and self._room.is_alone(self)):
                 self._room.leave(self)
             self._is_over.set()
 

@@ -293,7 +293,7 @@ class Sessions:
         again get the same ticket. To check edited arguments, it calls the factory and `load_deps` on this thread.
 
         Raises `ConflictError`, and stores nothing, if an id is not pending, if an answer is late or does not fit, or
-        if someone else has answered first.
+        if someone else has answered first. A keyword that the factory does not take raises `TypeError`.
         """
         given = RunInput(None, deps, None, request_id, options, decisions, bare_texts=keys_with_bare_text(decisions))
         return Ticket(send_answers(self._engine, self._ids(id), given, check_timeout(timeout), kw))
