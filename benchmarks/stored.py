@@ -110,6 +110,7 @@ def _grow_quickly(size: int, target: Path) -> Path:
                 with sessions.open("chat") as agent:
                     for _ in range(min(100, _requests_before(size) - made)):
                         ask_agent(agent, "word " * 44, request_id=uuid.uuid4().hex)
+            sessions.close()  # or its sweeps would go on after the folder is gone
         return shutil.copy(Path(folder, "chat.db"), target)
 
 
