@@ -480,7 +480,7 @@ def test_a_run_on_its_last_try_is_alone_in_its_process(memory):
         gate.reached()
         for name in "ab":
             pool.submit(sessions.work, name)
-        until(lambda: len(rooms.get()._wanting_to_be_alone) == 2)
+        until(lambda: len(rooms.get()._line) == 2)
         pool.submit(sessions.work, "new")
         until(lambda: rooms.get()._waiting)
         assert inside == ["busy"]
@@ -501,7 +501,7 @@ def test_last_tries_that_a_process_cannot_begin_soon_are_left_free_for_others_an
         gate.reached()
         for name in "bc":
             pool.submit(sessions.work, name)
-        until(lambda: len(rooms.get()._wanting_to_be_alone) == 2)
+        until(lambda: len(rooms.get()._line) == 2)
         assert sessions.work("d") and sessions.work("e")
         assert [status.holder for status in memory.poll(["d", "e"]).values()] == [None, None]
         gate.open()

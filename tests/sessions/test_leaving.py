@@ -81,7 +81,7 @@ def test_a_run_is_given_up_with_no_other_beside_it():
         pool.submit(sessions.work, "other")
         gate.reached()
         pool.submit(sessions.work, "s")
-        until(lambda: poisonous.done or rooms.get()._wanting_to_be_alone)
+        until(lambda: poisonous.done or rooms.get()._line)
         has_waited = not poisonous.done
         gate.open()
     with pytest.raises(AgentError, match="given up"):
@@ -104,7 +104,7 @@ def test_runs_that_must_be_alone_go_in_the_order_in_which_they_were_sent(monkeyp
         gate.reached()
         for place, name in enumerate("dbec", 1):
             pool.submit(sessions.work, name)
-            until(lambda place=place: len(rooms.get()._wanting_to_be_alone) == place)
+            until(lambda place=place: len(rooms.get()._line) == place)
         gate.open()
     assert order == list("abcde")
 
@@ -125,7 +125,7 @@ def test_an_older_message_takes_the_place_of_the_newest_in_a_full_line():
         gate.reached()
         newest = pool.submit(sessions.work, "d")
         pool.submit(sessions.work, "c")
-        until(lambda: len(rooms.get()._wanting_to_be_alone) == 2)
+        until(lambda: len(rooms.get()._line) == 2)
         pool.submit(sessions.work, "b")
         try:
             newest.result(WAIT)

@@ -51,7 +51,7 @@ class _Local:
         self.working: set[object] = set()  # a token for each run in progress
         self.woken: dict[str, _Woken] = {}  # by id, oldest first
         self.waking: set[str] = set()  # ids for which `wake_again` has a call under way
-        self.turned_away: dict[str, None] = {}  # ids whose runs could not have this process to themselves, oldest first
+        self.turned_away: dict[str, None] = {}  # ids whose runs could not have this process to themselves, as they came
         self.pool = Pool()
         self.next_prune = 0.0
 

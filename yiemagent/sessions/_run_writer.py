@@ -53,7 +53,11 @@ class RunWriter:
             self.patiently(lambda: self._write_once(durable=durable))
 
     def let_go(self, *, ends_run: bool, after_lingering: Callable[[], None]) -> None:
-        """The last write, which releases the lease. If the store stays away, a thread goes on trying for a while."""
+        """The last write, which releases the lease.
+
+        If the store stays away, the lease *lingers*: a thread goes on trying for a while. Only in that case is
+        `after_lingering` called, once the write has landed or has been given up.
+        """
         self._stopped.set()
 
         def write() -> None:

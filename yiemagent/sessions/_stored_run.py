@@ -464,7 +464,7 @@ class StoredRun:
             self._let_go()
         finally:
             # Until the store knows that a last try is over, a death of this process would still be blamed on it.
-            # So it stays, and keeps the others out for as long as the room lets any one step.
+            # So it stays in the room until its lease stops lingering (`_let_go`). Others wait no longer than usual.
             if not (self._lease.is_lingering and self._room.is_alone(self)):
                 self._room.leave(self)
             self._is_over.set()
